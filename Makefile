@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: demo test lint bench gpu clean
+
+demo: .venv/.installed
+	$(BIN)/truetally demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# One of them: make bench BENCH=benchmarks/recording.py
+BENCH ?= $(filter-out benchmarks/timing.py,$(wildcard benchmarks/*.py))
+bench: .venv/.installed-dev
+	@for script in $(BENCH); do $(BIN)/python $$script || exit; done
+
+# Every check that needs a GPU, with whichever Python has a CUDA build of torch.
+gpu:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -m gpu tests/gpu
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m truetally demo
+
+clean:
+	rm -rf .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
+
+# torch goes in first and alone, so that nothing else chooses its version.
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) torch
+	$(INSTALL) -e .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(INSTALL) -e '.[dev]'
+	touch $@
