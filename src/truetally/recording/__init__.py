@@ -1,0 +1,8 @@
+"""Recording and merging: observation → buffer → state → exchange → report."""
+
+from truetally.recording.deferred import Deferred
+from truetally.recording.sampler import ExactSampler
+from truetally.recording.steps import Step
+from truetally.recording.tally import Tally
+
+__all__ = ["Deferred", "ExactSampler", "Step", "Tally"]

@@ -1,0 +1,35 @@
+"""Statistics that wait on a device until the flush."""
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from truetally.states import State
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+
+class Deferred:
+    """A state-to-be, held in small tensors. `Tally.add` takes one in place of a state.
+
+    It is immutable, like a state, and none of its methods may wait for the device.
+    """
+
+    kind: str
+
+    def tensors(self) -> Sequence["Tensor"]:
+        """Return what `settle` needs, in dtypes that NumPy has."""
+        raise NotImplementedError
+
+    def lane(self) -> Hashable:
+        """Return a key that is equal for those that `then` can merge."""
+        return type(self), *((t.device, t.dtype, t.shape) for t in self.tensors())
+
+    def then(self, later: Any) -> "Deferred":
+        """Merge, on the device, with a later one of the same lane."""
+        raise NotImplementedError
+
+    def settle(self, arrays: Sequence["NDArray[Any]"]) -> State:
+        """Build the state from the host's copies of `tensors()`."""
+        raise NotImplementedError

@@ -1,0 +1,54 @@
+"""What all ranks agree on, and its form in a checkpoint."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from truetally.errors import InputError
+from truetally.report import Report, codec
+from truetally.runlog import Position
+
+FORMAT = 1
+
+
+@dataclass
+class History:
+    """The totals of the flushed windows, and the shared part of the open one."""
+
+    position: Position = field(default_factory=Position)
+    totals: dict[str, Report] = field(default_factory=lambda: {"run": Report()})
+    shared: Report = field(default_factory=Report)
+
+    def dump(self) -> dict[str, Any]:
+        """Return fixed keys around one string: `torch.distributed.checkpoint` loads only into
+        keys that exist already, and `weights_only=True` only builtins.
+        """
+        content = {
+            "position": asdict(self.position),
+            "totals": {name: codec.encode(report) for name, report in self.totals.items()},
+            "shared": codec.encode(self.shared),
+        }
+        payload = json.dumps(content, allow_nan=False, separators=(",", ":"))
+        return {"format": FORMAT, "payload": payload, "crc32": zlib.crc32(payload.encode())}
+
+    @classmethod
+    def load(cls, saved: Mapping[str, Any]) -> "History":
+        """Undo `dump`, or raise `InputError`."""
+        if not isinstance(saved, Mapping) or not isinstance(saved.get("format"), int):
+            raise InputError("this is not a Tally's state_dict: it has no format number")
+        if saved["format"] > FORMAT:
+            raise InputError(
+                f"this Tally state has format {saved['format']}, and this truetally reads up to "
+                f"{FORMAT}; upgrade truetally"
+            )
+        try:
+            if zlib.crc32(saved["payload"].encode()) != saved["crc32"]:
+                raise ValueError("its checksum does not match")
+            content = json.loads(saved["payload"])
+            totals = {name: codec.decode(data) for name, data in content["totals"].items()}
+            totals = {"run": totals["run"], **totals}
+            return cls(Position(**content["position"]), totals, codec.decode(content["shared"]))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise InputError(f"this Tally state is damaged: {error}") from None

@@ -1,0 +1,82 @@
+"""Works out which ranks hold the same data, from a device mesh or a DTensor's placements."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Replicated = bool | str | Sequence[str] | None
+
+ALONE = ""
+EVERYONE = "all"
+
+
+class Layout:
+    """Names this rank's set of replicas. All its members work out the same name, unaided."""
+
+    def __init__(self, mesh: "DeviceMesh | None", replicated_dims: str | Iterable[str]) -> None:
+        self._mesh = mesh
+        self._default = self._dims(replicated_dims)
+        self._names: dict[Any, str] = {}
+
+    def replicas(self, replicated: Replicated, by_default: bool, operands: Iterable[Any]) -> str:
+        """Name the replicas for one call. `by_default` says whether `replicated_dims` apply."""
+        placed = [operand for operand in operands if hasattr(operand, "placements")]
+        if replicated is None:
+            dims = self._default if by_default else ()
+        else:
+            dims = () if isinstance(replicated, bool) else self._dims(replicated)
+        if not placed and (replicated is True or not dims):
+            return EVERYONE if replicated is True else ALONE
+        key = replicated is True, dims, *((t.device_mesh, tuple(t.placements)) for t in placed)
+        if key not in self._names:
+            self._names[key] = self._name(dims, placed, replicated is True)
+        return self._names[key]
+
+    def _dims(self, names: str | Iterable[str]) -> tuple[str, ...]:
+        dims = (names,) if isinstance(names, str) else tuple(names)
+        known = (self._mesh.mesh_dim_names or ()) if self._mesh is not None else ()
+        for dim in dims:
+            if self._mesh is None:
+                raise ValueError(f"the dimension {dim!r} needs a mesh: pass Tally(mesh=...)")
+            if dim not in known:
+                raise ValueError(f"the mesh has no dimension {dim!r}; it has {list(known)}")
+        return dims
+
+    def _name(self, dims: tuple[str, ...], placed: list[Any], everywhere: bool) -> str:
+        import torch.distributed as dist
+
+        ranks = {dist.get_rank()}
+        if placed:
+            if any(p.is_partial() for tensor in placed for p in tensor.placements):
+                raise ValueError(
+                    "a DTensor with a Partial placement has no value until it is reduced, and "
+                    "recording never communicates; pass its .full_tensor() with replicated="
+                )
+            mesh = placed[0].device_mesh
+            if any(tensor.device_mesh != mesh for tensor in placed):
+                raise ValueError("the DTensors of one call must lie on one mesh")
+            axes = [
+                a for a in range(mesh.ndim) if all(t.placements[a].is_replicate() for t in placed)
+            ]
+            if everywhere:
+                # Other copies of this mesh hold the same shards, at the same coordinates.
+                place = mesh.get_coordinate()
+                return f"shard {[0 if a in axes else i for a, i in enumerate(place)]}"
+            ranks = _spread(ranks, mesh, axes)
+            # Placements have the last word on the dimensions that they cover.
+            dims = tuple(dim for dim in dims if dim not in (mesh.mesh_dim_names or ()))
+        if dims and self._mesh is not None:
+            names = list(self._mesh.mesh_dim_names or ())
+            ranks = _spread(ranks, self._mesh, [names.index(dim) for dim in dims])
+        return f"{min(ranks)}-{max(ranks)}" if len(ranks) > 1 else ALONE
+
+
+def _spread(ranks: set[int], mesh: "DeviceMesh", axes: list[int]) -> set[int]:
+    """Return the ranks that differ from one of `ranks` only along these axes."""
+    grid = np.array(mesh.mesh.tolist())
+    reached = np.isin(grid, list(ranks)).any(axis=tuple(axes), keepdims=True)
+    return set(grid[np.broadcast_to(reached, grid.shape)].tolist())

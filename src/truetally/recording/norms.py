@@ -1,0 +1,40 @@
+"""Sums of squares for `Tally.norm`."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from truetally.recording.operands import is_tensor, operand
+
+
+def sum_of_squares(shards: Iterable[Any]) -> Any:
+    """Return Σ x² in float64: a number, or a tensor if any shard lies on a device."""
+    on_host = 0.0
+    on_device: dict[Any, list[Any]] = defaultdict(list)
+    for shard in shards:
+        values = operand(shard, "shard")
+        if is_tensor(values):
+            on_device[values.device].append(values)
+        else:
+            flat = np.asarray(values, dtype=np.float64).reshape(-1)
+            with np.errstate(all="ignore"):
+                on_host += float(np.einsum("i,i", flat, flat))
+    if not on_device:
+        return on_host
+
+    import torch
+
+    from truetally.recording.device.transfer import widest_float
+
+    first = next(iter(on_device))
+    total: Any = on_host
+    for device, tensors in on_device.items():
+        wide = widest_float(device)
+        floats = [
+            t if t.is_floating_point() and t.element_size() > 1 else t.to(wide) for t in tensors
+        ]
+        norms = torch.stack(torch._foreach_norm(floats, 2, dtype=wide))  # one kernel for them all
+        total = total + norms.square().sum().to(first, non_blocking=True)
+    return total

@@ -1,0 +1,64 @@
+"""Dense peak FLOP/s of GPUs, from their makers' data sheets.
+
+The sheets headline the figures with 2:4 sparsity, which are twice these and halve the MFU.
+"""
+
+import re
+import sys
+from typing import Any
+
+_DTYPES = {
+    "fp32": "fp32",
+    "float32": "fp32",
+    "tf32": "tf32",
+    "bf16": "bf16",
+    "bfloat16": "bf16",
+    "fp16": "fp16",
+    "float16": "fp16",
+    "fp8": "fp8",
+    "float8_e4m3fn": "fp8",
+    "float8_e4m3fnuz": "fp8",
+    "float8_e5m2": "fp8",
+    "float8_e5m2fnuz": "fp8",
+}
+_COLUMNS = ("fp32", "tf32", "bf16", "fp16", "fp8")
+
+# Whole names, as the driver gives them, so that a variant or a MIG slice is never taken for the
+# full card. In TFLOP/s.
+_PEAKS: dict[str, tuple[float | None, ...]] = {
+    r"B200": (None, None, 2250, 2250, 4500),
+    r"H[18]00 80GB HBM3|H800|H200|GH200 \w+": (66.9, 494.7, 989.5, 989.5, 1979),
+    r"H100 PCIe": (51.2, 378, 756, 756, 1513),
+    r"A[18]00(-SXM4-|-PCIE-| )\d\dGB( PCIe)?": (19.5, 156, 312, 312, None),
+    r"A10": (31.2, 62.5, 125, 125, None),
+    r"L40S": (91.6, 183, 362, 362, 733),
+    r"L40": (90.5, 90.5, 181, 181, 362),
+    r"L4": (30.3, 60, 121, 121, 242),
+    r"V100-SXM2-\d\dGB": (15.7, None, None, 125, None),
+    r"V100-PCIE-\d\dGB": (14, None, None, 112, None),
+    r"T4": (8.1, None, None, 65, None),
+    r"Instinct MI300X": (163.4, 653.7, 1307.4, 1307.4, 2614.9),
+}
+
+
+def peak_flops(device_name: str, dtype: Any = "bf16") -> float | None:
+    """Return a GPU's dense peak in FLOP/s, or `None` if the table does not have it.
+
+    >>> peak_flops("NVIDIA H100 80GB HBM3") / 1e12, peak_flops("Tesla T4", "bf16")
+    (989.5, None)
+    """
+    column = _DTYPES.get(str(dtype).removeprefix("torch."))
+    if column is None:
+        raise ValueError(f"no peak is known for the dtype {dtype}; choose from {_COLUMNS}")
+    for pattern, row in _PEAKS.items():
+        if re.fullmatch(rf"(NVIDIA |Tesla |AMD )?({pattern})", device_name):
+            teraflops = row[_COLUMNS.index(column)]
+            return None if teraflops is None else teraflops * 1e12
+    return None
+
+
+def current(dtype: Any) -> float | str:
+    """Return the peak of the GPU that this process uses, or the reason that there is none."""
+    torch = sys.modules.get("torch")
+    name = torch.cuda.get_device_name() if torch and torch.cuda.is_initialized() else "this CPU"
+    return peak_flops(name, dtype) or f"the {dtype} peak of {name} is not known; pass peak="

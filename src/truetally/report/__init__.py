@@ -1,0 +1,6 @@
+"""Reports: the states of a window, and the figures read from them."""
+
+from truetally.report.derived import Formula, derive
+from truetally.report.report import Report
+
+__all__ = ["Formula", "Report", "derive"]

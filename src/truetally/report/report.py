@@ -1,0 +1,167 @@
+"""The figures of one window, or of several merged."""
+
+import difflib
+import numbers
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from truetally.states import Elapsed, State, Undefined
+from truetally.states.invalid import across_windows
+from truetally.states.state import same
+
+WALL_SHARE = "wall_share"
+
+
+class Report(Mapping[str, float]):
+    """An immutable mapping from key to number, read from the states that it keeps.
+
+    Indexing by an absent key gives an `Undefined`; `in` and `get` behave as on a dict.
+    `values`, if given, are the figures in place of the states' readings.
+
+    >>> from truetally.states import Mean
+    >>> report = Report({"loss": Mean(4, 1)}, step=1).then(Report({"loss": Mean(6, 3)}, step=2))
+    >>> report.step, report.to_dict()
+    (2, {'loss': 2.5, 'loss/weight': 4})
+    >>> report["los"]
+    Undefined("there is no key 'los'; did you mean 'loss'?")
+    """
+
+    __slots__ = ("_elapsed", "_readings", "_states", "_step", "_values")
+
+    def __init__(
+        self,
+        states: Mapping[str, State] | None = None,
+        *,
+        step: int = 0,
+        elapsed: Elapsed | None = None,
+        values: Mapping[str, float] | None = None,
+    ) -> None:
+        self._states = dict(states or {})
+        self._step = step
+        self._elapsed = elapsed or Elapsed()
+        self._values = None if values is None else dict(values)
+        self._readings: list[tuple[str, str]] | None = None
+
+    @property
+    def step(self) -> int:
+        """The step at which the window, or the last of the merged ones, closed."""
+        return self._step
+
+    @property
+    def seconds(self) -> float:
+        """Wall time: the longest of the ranks', summed over the windows."""
+        return self.elapsed.seconds
+
+    @property
+    def elapsed(self) -> Elapsed:
+        """Wall time, whole and by phase."""
+        return self._elapsed
+
+    @property
+    def states(self) -> Mapping[str, State]:
+        """One state for each metric."""
+        return MappingProxyType(self._states)
+
+    def then(self, later: "Report") -> "Report":
+        """Merge with the window that follows. Derived values do not merge, and are left out."""
+        states = dict(self.states)
+        for name, state in later.states.items():
+            states[name] = across_windows(states[name], state) if name in states else state
+        return Report(states, step=later.step, elapsed=self.elapsed.then(later.elapsed))
+
+    def with_values(self, values: Mapping[str, float]) -> "Report":
+        """Return this report with further figures, which have no state."""
+        figures = {**self._figures(), **values}
+        return Report(self.states, step=self.step, elapsed=self.elapsed, values=figures)
+
+    def readings(self) -> dict[str, str]:
+        """Return the keys that are further readings of a metric, each with the reading's name."""
+        return {key: reading for key, reading in self._read() if key not in self.states}
+
+    def hidden_readings(self) -> list[str]:
+        """Return the keys at which a metric stands in front of another metric's reading."""
+        return [key for key, _ in self._read() if key in self.states]
+
+    def to_dict(self) -> dict[str, float | None]:
+        """Return the figures as builtins, with `None` for `Undefined`."""
+        return {k: None if isinstance(v, Undefined) else v for k, v in self._figures().items()}
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._figures().get(key, default)
+
+    def items(self) -> Any:
+        return self._figures().items()
+
+    def __getitem__(self, key: str) -> float:
+        figures = self._figures()
+        if key in figures:
+            return figures[key]
+        near = difflib.get_close_matches(str(key), figures)
+        near += [k for k in figures if k.endswith(f"/{key}") and k not in near][:3]
+        hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+        return Undefined(f"there is no key {key!r}{hint}")
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._figures()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._figures())
+
+    def __len__(self) -> int:
+        return len(self._figures())
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Report) and (self.states or other.states):
+            return self.states == other.states
+        if isinstance(other, Mapping):
+            return same(self._figures(), dict(other))
+        return NotImplemented
+
+    def __repr__(self) -> str:
+        return f"Report(step={self.step}, {self._figures()})"
+
+    def _figures(self) -> dict[str, float]:
+        if self._values is None:
+            self._values, self._readings = _read(self.states, self.elapsed)
+        return self._values
+
+    def _read(self) -> list[tuple[str, str]]:
+        self._figures()
+        if self._readings is None:
+            _, self._readings = _read(self.states, self.elapsed)
+        return self._readings
+
+
+def _read(
+    states: Mapping[str, State], elapsed: Elapsed
+) -> tuple[dict[str, float], list[tuple[str, str]]]:
+    """Return the figures, and the key and name of each reading that is no metric's value."""
+    figures: dict[str, float] = {}
+    further = []
+    for name, state in (*states.items(), (WALL_SHARE, elapsed)):
+        try:
+            readings = state.read() | state.read_timed(elapsed)
+            for reading, value in readings.items():
+                if type(value) is not float and type(value) is not int:
+                    readings[reading] = as_figure(value)
+        except Exception as error:  # a user's own read() may divide by zero
+            readings = {"value": Undefined(f"reading {name!r} raised {error!r}")}
+        for reading, value in readings.items():
+            key = name if reading == "value" else f"{name}/{reading}"
+            if reading != "value" or state is elapsed:
+                further.append((key, reading))
+                if key in states:
+                    continue
+            figures[key] = value
+    return figures, further
+
+
+def as_figure(value: Any) -> float:
+    """Return any one real number as a builtin, and an `Undefined` as it is."""
+    if isinstance(value, Undefined):
+        return value
+    number = value.item() if hasattr(value, "item") else value
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"expected a number, got {type(value).__name__}")
+    return int(number) if isinstance(number, numbers.Integral) else float(number)

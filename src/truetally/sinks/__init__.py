@@ -1,0 +1,6 @@
+"""Outputs for reports."""
+
+from truetally.sinks.console import Console
+from truetally.sinks.sink import Sink
+
+__all__ = ["Console", "Sink"]

@@ -1,0 +1,104 @@
+"""One aligned line for each flush, above a progress bar when the output is a terminal."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, TextIO
+
+from truetally.errors import printable
+from truetally.report import Report
+from truetally.sinks.sink import Sink
+
+# The readings that earn a place on the line. The run log has them all.
+HEADLINES = frozenset({"ppl", "per_s", "mfu", "nonfinite", "discarded"})
+_NARROWEST = 6
+
+
+class Console(Sink):
+    """Prints reports.
+
+    `total` is the last step, for the progress bar. `keys` picks and orders the columns; by
+    default they are every metric's value and headline readings. `stream` is standard output
+    unless given.
+
+    >>> from truetally.states import Loss
+    >>> Console(total=500).write(Report({"loss": Loss(6, 3)}, step=20))
+    step  20 | loss  2.000 | loss/ppl  7.389
+    """
+
+    def __init__(
+        self,
+        total: int | None = None,
+        keys: Sequence[str] | None = None,
+        stream: TextIO | None = None,
+    ) -> None:
+        self._total = total
+        self._keys = [keys] if isinstance(keys, str) else keys
+        self._stream = stream
+        self._step_width = _NARROWEST if total is None else len(str(total))
+        self._widths: dict[str, int] = {}
+        self._bar: Any = None
+
+    def write(self, report: Report) -> None:
+        keys = _headlines(report) if self._keys is None else (k for k in self._keys if k in report)
+        cells = [f"step {report.step:{self._step_width}}"]
+        for key in keys:
+            text = format_figure(report[key])
+            # A column only ever widens, so that lines stay aligned.
+            width = self._widths[key] = max(self._widths.get(key, _NARROWEST), len(text))
+            cells.append(f"{key} {text:>{width}}")
+        self.print(" | ".join(cells))
+        self.advance(report.step)
+
+    def print(self, text: str) -> None:
+        """Print one line without breaking the progress bar."""
+        stream = self._stream or sys.stdout
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        line = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        if self._bar is None:
+            stream.write(line + "\n")
+        else:
+            self._bar.write(line, file=stream)
+        stream.flush()
+
+    def advance(self, step: int) -> None:
+        """Move the progress bar, which is cheap enough to do on every step."""
+        stream = self._stream or sys.stdout
+        if self._bar is not None:
+            self._bar.update(step - self._bar.n)
+        elif stream.isatty():
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                total=self._total,
+                initial=step,
+                file=stream,
+                unit="step",
+                leave=False,
+                dynamic_ncols=True,
+                miniters=1,
+            )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def format_figure(value: float) -> str:
+    """Show an integer whole, and a float to four digits.
+
+    >>> [format_figure(v) for v in (1234567, 2.0, 0.12345, 98765.4, 5e-4, float("inf"))]
+    ['1,234,567', '2.000', '0.1235', '98,765', '5.00e-04', 'inf']
+    """
+    if isinstance(value, int):
+        return f"{value:,}"
+    if 999.95 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    if value == 0 or 0.01 <= abs(value) < 999.95:
+        return f"{value:#.4g}"
+    return f"{value:.2e}"
+
+
+def _headlines(report: Report) -> list[str]:
+    minor = {key for key, reading in report.readings().items() if reading not in HEADLINES}
+    return [key for key in report if key not in minor]

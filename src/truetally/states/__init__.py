@@ -1,0 +1,35 @@
+"""Immutable sufficient statistics, in Python's own numbers.
+
+`a + b` merges ranks, `a.then(b)` merges consecutive windows, and `state.read()` divides.
+"""
+
+from truetally.states.distribution import Distribution
+from truetally.states.elapsed import Elapsed
+from truetally.states.invalid import Invalid
+from truetally.states.means import Loss, Mean, Norm
+from truetally.states.picks import Last, Max, Min
+from truetally.states.state import Readings, State
+from truetally.states.steps import Steps
+from truetally.states.sums import Flops, Rate, Sum
+from truetally.states.timers import Timer
+from truetally.states.undefined import Undefined
+
+__all__ = [
+    "Distribution",
+    "Elapsed",
+    "Flops",
+    "Invalid",
+    "Last",
+    "Loss",
+    "Max",
+    "Mean",
+    "Min",
+    "Norm",
+    "Rate",
+    "Readings",
+    "State",
+    "Steps",
+    "Sum",
+    "Timer",
+    "Undefined",
+]

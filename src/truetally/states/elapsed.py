@@ -1,0 +1,54 @@
+"""How long a window took."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import field
+
+from truetally.states.arithmetic import divide
+from truetally.states.state import Readings, State
+
+
+class Elapsed(State, kind="elapsed"):
+    """Durations: the maximum over ranks, and the sum over windows.
+
+    `phases` holds the seconds of each phase without those of the phases inside it; the empty name
+    is the time outside them all. `rank_seconds` is the same, times the number of ranks that
+    there were at the time.
+
+    >>> (Elapsed(2.0) + Elapsed(3.0)).then(Elapsed(1.0)).seconds
+    4.0
+    """
+
+    seconds: float = 0.0
+    phases: dict[str, float] = field(default_factory=dict)
+    rank_seconds: dict[str, float] = field(default_factory=dict)
+
+    def merge(self, other: "Elapsed") -> "Elapsed":
+        return self._combine(other, max)
+
+    def then(self, later: "Elapsed") -> "Elapsed":
+        return self._combine(later, operator.add)
+
+    def on_ranks(self, world_size: int) -> "Elapsed":
+        """Return these durations as spent by `world_size` ranks."""
+        spent = {phase: seconds * world_size for phase, seconds in self.phases.items()}
+        return Elapsed(self.seconds, self.phases, spent)
+
+    def read(self) -> Readings:
+        """Give each phase's share of the time, and as the value, the share outside them all."""
+        if not any(self.phases):
+            return {}
+        return {
+            phase or "value": divide(seconds, self.seconds, "no time has passed")
+            for phase, seconds in self.phases.items()
+        }
+
+    def _combine(self, other: "Elapsed", join: Callable[[float, float], float]) -> "Elapsed":
+        def by_phase(a: dict[str, float], b: dict[str, float]) -> dict[str, float]:
+            return {phase: join(a.get(phase, 0.0), b.get(phase, 0.0)) for phase in a | b}
+
+        return Elapsed(
+            join(self.seconds, other.seconds),
+            by_phase(self.phases, other.phases),
+            by_phase(self.rank_seconds, other.rank_seconds),
+        )

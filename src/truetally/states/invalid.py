@@ -1,0 +1,39 @@
+"""Merging that never raises: a key that cannot be merged loses its value and harms no other."""
+
+from truetally.states.state import Readings, State
+from truetally.states.undefined import Undefined
+
+
+class Invalid(State, kind="invalid"):
+    """Stands in for a state that misuse has spoiled. It absorbs whatever it is merged with."""
+
+    reason: str = "the state is invalid"
+
+    def merge(self, other: "Invalid") -> "Invalid":
+        return self
+
+    def read(self) -> Readings:
+        return {"value": Undefined(self.reason)}
+
+
+def across_ranks(a: State, b: State) -> State:
+    """Return `a + b`, or an `Invalid` that says why there is none."""
+    try:
+        return a + b
+    except Exception as error:  # a user's own merge may raise anything
+        return _refusal(a, b, error)
+
+
+def across_windows(earlier: State, later: State) -> State:
+    """Return `earlier.then(later)`, or an `Invalid` that says why there is none."""
+    try:
+        if type(earlier) is not type(later):
+            earlier.check_mergeable(later)
+        return earlier.then(later)
+    except Exception as error:
+        return _refusal(earlier, later, error)
+
+
+def _refusal(a: State, b: State, error: Exception) -> Invalid:
+    spoiled = a if isinstance(a, Invalid) else b
+    return spoiled if isinstance(spoiled, Invalid) else Invalid(str(error) or repr(error))

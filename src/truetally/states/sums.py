@@ -1,0 +1,95 @@
+"""Totals, and totals over time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from typing_extensions import Self
+
+from truetally.states.arithmetic import add_up, divide, is_finite
+from truetally.states.elapsed import Elapsed
+from truetally.states.state import Readings, State
+from truetally.states.undefined import Undefined
+
+
+class Sum(State, kind="sum"):
+    """A total, which is an exact `int` while every term is one.
+
+    >>> (Sum(2**53) + Sum(1)).read()
+    {'value': 9007199254740993}
+    """
+
+    total: float = 0
+    carry: float = 0
+    nonfinite: int = 0
+    nonfinite_total: float = 0
+
+    @classmethod
+    def of(cls, terms: Sequence[float]) -> Self:
+        """Build the state of these terms."""
+        total, carry = add_up(terms)
+        if is_finite(total):
+            return cls(total, carry)
+        bad = [term for term in terms if not is_finite(term)]
+        total, carry = add_up([term for term in terms if is_finite(term)])
+        return cls(total, carry, len(bad), sum(bad))
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(*self._summed(other))
+
+    def discarded(self) -> Self:
+        return type(self)(nonfinite=self.nonfinite)
+
+    def read(self) -> Readings:
+        if not self.nonfinite:
+            return {"value": self.total}
+        value = self.nonfinite_total or self.total
+        return {"value": value, "nonfinite": self.nonfinite, "finite": self.total}
+
+    def _summed(self, other: Self) -> tuple[float, float, int, float]:
+        total, carry = add_up((self.total, other.total, self.carry, other.carry))
+        spoiled = self.nonfinite_total + other.nonfinite_total
+        return total, carry, self.nonfinite + other.nonfinite, spoiled
+
+
+class Rate(Sum, kind="rate"):
+    """A total that is also read per second: of the phase it was recorded in, and of wall time.
+
+    >>> Rate(1000).read_timed(Elapsed(40.0, {"": 10.0, "valid": 30.0}))
+    {'per_s': 100.0, 'per_wall_s': 25.0}
+    """
+
+    phase: str = ""
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(*self._summed(other), max(self.phase, other.phase))
+
+    def read_timed(self, elapsed: Elapsed) -> Readings:
+        amount = self.nonfinite_total or self.total
+        return {
+            "per_s": divide(amount, elapsed.phases.get(self.phase, 0), "no time has passed"),
+            "per_wall_s": divide(amount, elapsed.seconds, "no time has passed"),
+        }
+
+
+class Flops(Rate, kind="flops"):
+    """A rate of floating-point operations, with the share of the devices' peak that it reaches.
+
+    `peak_seconds` is the time one device at its peak would need, so unlike devices add up.
+    """
+
+    peak_seconds: float = 0
+    no_peak: str = ""  # why the peak is unknown, if it is
+
+    def merge(self, other: Self) -> Self:
+        return replace(
+            super().merge(other),
+            peak_seconds=self.peak_seconds + other.peak_seconds,
+            no_peak=self.no_peak or other.no_peak,
+        )
+
+    def read_timed(self, elapsed: Elapsed) -> Readings:
+        available = elapsed.rank_seconds.get(self.phase, 0)
+        mfu = divide(self.nonfinite_total or self.peak_seconds, available, "no time has passed")
+        return super().read_timed(elapsed) | {
+            "mfu": Undefined(self.no_peak) if self.no_peak else mfu
+        }

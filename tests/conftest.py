@@ -1,0 +1,19 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+# Ranks and commands that the tests start inherit these.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Public data sets that are too large, or not ours, to ship with the project."""
+    beside_the_checkout = Path(__file__).resolve().parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("TRUETALLY_TEST_DATA", beside_the_checkout))
+    if not folder.is_dir():
+        pytest.skip("the public data sets are absent; TRUETALLY_TEST_DATA names their folder")
+    return folder

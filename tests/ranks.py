@@ -1,0 +1,84 @@
+"""Runs a function on real gloo processes."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import cloudpickle
+
+# Children fork from a server that has imported torch once, so a world starts in under a second.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "truetally"])
+
+
+def on_ranks(world_size, function, *args, timeout=120):
+    """Return `[function(rank, *args) for each rank]`. A rank that raises or hangs fails the test."""
+    module = sys.modules[function.__module__]
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        job = cloudpickle.dumps((function, args))
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            _CONTEXT.Process(target=_run, args=(rank, world_size, job, folder))
+            for rank in range(world_size)
+        ]
+        for process in processes:
+            process.start()
+        try:
+            deadline = time.monotonic() + timeout
+            for process in processes:
+                process.join(max(0, deadline - time.monotonic()))
+        finally:
+            hung = [rank for rank, process in enumerate(processes) if process.is_alive()]
+            for process in processes:
+                process.kill()
+                process.join()
+        files = [Path(folder, str(rank)) for rank in range(world_size)]
+        outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (None, None) for f in files]
+    errors = [f"rank {rank}: {error}" for rank, (_, error) in enumerate(outcomes) if error]
+    assert not errors, "\n".join(errors)
+    assert not hung, f"ranks {hung} hung"
+    assert all(process.exitcode == 0 for process in processes), "a rank crashed"
+    return [result for result, _ in outcomes]
+
+
+def _run(rank, world_size, job, folder):
+    import torch
+    import torch.distributed as dist
+
+    from truetally import TallyWarning
+
+    torch.set_num_threads(1)
+    warnings.simplefilter("error", TallyWarning)
+    outcome = None, None
+    try:
+        dist.init_process_group(
+            "gloo",
+            init_method=f"file://{folder}/store",
+            rank=rank,
+            world_size=world_size,
+            timeout=timedelta(seconds=90),
+        )
+        function, args = cloudpickle.loads(job)
+        outcome = function(rank, *args), None
+    except BaseException:
+        outcome = None, traceback.format_exc()
+    Path(folder, str(rank)).write_bytes(cloudpickle.dumps(outcome))
+    if outcome[1] is None and dist.is_initialized():
+        _wait_for_peers(folder, world_size)
+    os._exit(0)
+
+
+def _wait_for_peers(folder, world_size):
+    # Leaving closes this rank's sockets, which a slower peer may still be reading.
+    while not all(Path(folder, str(rank)).exists() for rank in range(world_size)):
+        time.sleep(0.01)
