@@ -1,0 +1,48 @@
+"""A translation run, from its options to its last report. Only `Recipe.train` loads torch."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from truetally.errors import InputError
+from truetally.recipes.folders import require_writable
+from truetally.recipes.options import ModelOptions, TrainingOptions, TranslationOptions
+from truetally.recipes.translation.corpus import Corpus, encode_corpus, read_split
+from truetally.runlog.writer import FILE_NAME as LOG_FILE
+
+if TYPE_CHECKING:
+    from truetally.recipes.ranks import Rank
+
+HYPOTHESES_FILE = "valid.hyp"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that a rank needs, known to be usable."""
+
+    training: TrainingOptions
+    model: ModelOptions
+    translation: TranslationOptions
+    corpus: Corpus
+
+    @classmethod
+    def prepare(
+        cls, training: TrainingOptions, model: ModelOptions, translation: TranslationOptions
+    ) -> "Recipe":
+        """Read the corpus and create the run folder, or raise `InputError`."""
+        for heads in (model.encoder_attention_heads, model.decoder_attention_heads):
+            if model.encoder_embed_dim % heads:
+                raise InputError(
+                    f"--encoder-embed-dim {model.encoder_embed_dim} "
+                    f"cannot be divided among {heads} attention heads"
+                )
+        train, valid = read_split(translation, "train"), read_split(translation, "valid")
+        require_writable(training.save_dir, LOG_FILE, HYPOTHESES_FILE)
+        corpus = encode_corpus(train, valid, translation, training.max_tokens)
+        return cls(training, model, translation, corpus)
+
+    def train(self, rank: "Rank") -> None:
+        """One rank's part in the run: the job to `launch`."""
+        from truetally.recipes.loop import train
+        from truetally.recipes.translation.task import TranslationTask
+
+        train(TranslationTask(self, rank), self.training, rank)

@@ -1,0 +1,78 @@
+"""A subword vocabulary, learnt from the training text by SentencePiece's byte-pair encoding."""
+
+import io
+from collections.abc import Sequence
+
+import sentencepiece
+
+from truetally.errors import InputError
+
+PAD, UNK, BOS, EOS = RESERVED = range(4)
+
+# Merges hardly change beyond this many lines, while the time to learn them keeps growing.
+MOST_LINES_TO_LEARN_FROM = 1_000_000
+
+
+class Vocabulary:
+    """Turns lines into subword ids and back. Only whitespace is normalised.
+
+    >>> vocabulary = Vocabulary.learn(["the cat sat", "the cats sit"], size=20)
+    >>> [ids] = vocabulary.encode(["the  cat sits"])
+    >>> ids[-1] == EOS, vocabulary.decode(ids)
+    (True, 'the cat sits')
+    """
+
+    def __init__(self, model: bytes) -> None:
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+
+    @classmethod
+    def learn(cls, lines: Sequence[str], size: int) -> "Vocabulary":
+        """Learn at most `size` subwords. The same lines always give the same vocabulary."""
+        stride = 1 + len(lines) // MOST_LINES_TO_LEARN_FROM
+        sample = [_single_spaced(line) for line in lines[::stride]]
+        needed = len(set(" ").union(*sample)) + len(RESERVED)
+        if size < needed:
+            raise InputError(
+                f"--vocab-size {size} cannot hold the training text's characters: "
+                f"use at least {needed}"
+            )
+        model = io.BytesIO()
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(sample),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=size,
+                hard_vocab_limit=False,
+                character_coverage=1.0,
+                # The default, NFKC, would make the output differ from correct references.
+                normalization_rule_name="identity",
+                pad_id=PAD,
+                unk_id=UNK,
+                bos_id=BOS,
+                eos_id=EOS,
+                num_threads=1,
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            raise InputError(
+                f"cannot learn a vocabulary; is the text one sentence a line? ({error})"
+            ) from error
+        return cls(model.getvalue())
+
+    def __len__(self) -> int:
+        return len(self._processor)
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        """Each line's ids, ending in `EOS`."""
+        spaced = [_single_spaced(line) for line in lines]
+        ids: list[list[int]] = self._processor.encode(spaced, add_eos=True, num_threads=1)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """One line of text, with no line break of any kind."""
+        return _single_spaced(self._processor.decode(list(ids)))
+
+
+def _single_spaced(line: str) -> str:
+    return " ".join(line.split())

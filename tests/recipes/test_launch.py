@@ -1,0 +1,57 @@
+"""However a run ends, its ranks end with it.
+
+Ranks hold the command's output pipes open, so `communicate` returns only once all are gone.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from truetally.recipes.launch import launch
+
+
+@pytest.fixture
+def training(train_words, start):
+    process = start(*train_words, "--distributed-world-size=2", "--max-update=1000000000")
+    assert "training" in process.stdout.readline()
+    return process
+
+
+def test_ctrl_c_ends_all_ranks_quietly(training):
+    os.killpg(training.pid, signal.SIGINT)
+    _, errors = training.communicate(timeout=60)
+    assert training.returncode == 130
+    assert "Traceback" not in errors
+
+
+def test_ranks_do_not_outlive_a_killed_command(training):
+    training.kill()
+    training.communicate(timeout=60)
+    assert training.returncode == -signal.SIGKILL
+
+
+def second_rank_fails(rank):
+    if rank.index == 1:
+        if sys.argv[1] == "raise":
+            raise ValueError("the cause")
+        os._exit(7)
+    rank.gather("never answered")
+
+
+@pytest.mark.parametrize(
+    ("how", "message"), [("raise", "ValueError: the cause"), ("die", "rank 1 died with status 7")]
+)
+def test_a_failed_rank_ends_the_run_and_is_named(how, message):
+    result = subprocess.run(
+        [sys.executable, __file__, how], capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 1
+    assert "RankError: rank 1" in result.stderr
+    assert message in result.stderr
+
+
+if __name__ == "__main__":
+    launch(second_rank_fails, 2, cpu=True)
