@@ -33,6 +33,12 @@ def test_unequal_files_are_named_with_their_lengths(corpus, refusal):
     assert re.search(r"valid\.en has 11 lines but .*valid\.de has 2", refusal())
 
 
+def test_surplus_blank_lines_are_named_as_the_cause(corpus, refusal):
+    with (corpus / "train.de").open("a") as file:
+        file.write("\n \n")
+    assert "ends in blank lines" in refusal()
+
+
 @pytest.mark.parametrize("text", ["", " \n\n"])
 def test_a_file_without_text_is_named(corpus, refusal, text):
     (corpus / "train.en").write_text(text)

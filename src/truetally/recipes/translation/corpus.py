@@ -49,9 +49,14 @@ def read_split(options: TranslationOptions, split: str) -> ParallelText:
     target_path = options.data / f"{split}.{options.target_lang}"
     sources, targets = _read_sentences(source_path), _read_sentences(target_path)
     if len(sources) != len(targets):
-        raise InputError(
-            f"{source_path} has {len(sources)} lines but {target_path} has {len(targets)}: "
+        surplus = sources[len(targets) :] + targets[len(sources) :]
+        advice = (
             "each line needs its translation on the same line of the other file"
+            if any(line.strip() for line in surplus)
+            else "the longer file ends in blank lines"
+        )
+        raise InputError(
+            f"{source_path} has {len(sources)} lines but {target_path} has {len(targets)}: {advice}"
         )
     return ParallelText(sources, targets)
 
