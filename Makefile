@@ -23,7 +23,7 @@ bench: .venv/.installed-dev
 
 # Every check that needs a GPU, with whichever Python has a CUDA build of torch.
 gpu:
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -m gpu tests/gpu
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -m gpu tests/gpu tests/recipes
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m truetally demo
 
 clean:

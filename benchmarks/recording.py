@@ -36,12 +36,14 @@ def recording():
         cases.append((torch.cuda.get_device_name(), torch.tensor(1.7, device="cuda"), "cuda"))
     rows = []
     for name, value, device in cases:
+        recorder = partial(record_with_truetally, tt.Tally(sinks=[]), value)
         ours, theirs = medians(
             {
-                "truetally": partial(record_with_truetally, tt.Tally(sinks=[]), value),
+                "truetally": partial(repeat, recorder, REPEATS),
                 "torchmetrics": partial(record_with_torchmetrics, MeanMetric().to(device), value),
             }
         ).values()
+        ours /= REPEATS
         times = (f"{1e6 * seconds / CALLS:.2f} µs" for seconds in (ours, theirs))
         rows.append([name, *times, f"{theirs / ours:.0f}×"])
     title = f"One recording, with its share of a flush every {FLUSH_EVERY}"
@@ -76,7 +78,7 @@ def flushing(rank, folder):
         ),
         "a bare all_reduce": (partial(dist.all_reduce, totals_and_weights), REPEATS),
     }
-    timed = medians({name: partial(repeat, *job) for name, job in contenders.items()})
+    timed = medians({name: partial(repeat, *job) for name, job in contenders.items()}, 15)
     seconds = {name: timed[name] / times for name, (_, times) in contenders.items()}
     rows = [
         [

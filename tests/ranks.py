@@ -19,7 +19,7 @@ _CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "truetally"])
 
 
 def on_ranks(world_size, function, *args, timeout=120):
-    """Return `[function(rank, *args) for each rank]`. A rank that raises or hangs fails the test."""
+    """Return `[function(rank, *args) for each rank]`. A rank that raises or hangs fails."""
     module = sys.modules[function.__module__]
     cloudpickle.register_pickle_by_value(module)
     try:

@@ -1,5 +1,6 @@
 """What truetally raises and warns, and how it keeps users' text inert on a terminal."""
 
+import sys
 import warnings
 
 
@@ -18,6 +19,19 @@ class ExchangeError(RuntimeError):
 def warn(message: str) -> None:
     """Issue a `TallyWarning`."""
     warnings.warn(printable(message), TallyWarning, stacklevel=2)
+
+
+def show_warnings_plainly() -> None:
+    """Print each `TallyWarning` as one line without a source location, as a command should."""
+    show_other = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: object) -> None:
+        if issubclass(category, TallyWarning):
+            print(f"truetally: warning: {message}", file=sys.stderr)
+        else:
+            show_other(message, category, *where)  # type: ignore[arg-type]
+
+    warnings.showwarning = show  # type: ignore[assignment]
 
 
 def printable(text: str) -> str:

@@ -35,9 +35,9 @@ def test_lines_are_aligned_and_show_what_went_wrong():
             tally.flush(step)
 
     assert printed(record, total=500) == [
-        "step   5 | loss  10.50 | tokens     10 | tokens/per_s    n/a",
-        "step  50 | loss    n/a | tokens    100 | tokens/per_s    n/a",
-        "step 500 | loss    nan | loss/nonfinite      1 | tokens  1,000 | tokens/per_s    n/a",
+        "step   5 | loss   10.50 | tokens      10 | tokens/per_s     n/a",
+        "step  50 | loss     n/a | tokens     100 | tokens/per_s     n/a",
+        "step 500 | loss     nan | loss/nonfinite       1 | tokens   1,000 | tokens/per_s     n/a",
     ]
 
 
@@ -47,7 +47,7 @@ def test_keys_pick_and_order_the_columns():
         tally.flush(1)
 
     lines = printed(record, total=1, keys=["loss/weight", "absent", "loss"])
-    assert lines == ["step 1 | loss/weight      3 | loss  2.000"]
+    assert lines == ["step 1 | loss/weight       3 | loss   2.000"]
 
 
 def test_a_key_cannot_steer_the_terminal():
@@ -55,12 +55,12 @@ def test_a_key_cannot_steer_the_terminal():
         tally.sum("\x1b[2J\nx", 1)
         tally.flush(1)
 
-    assert printed(record, total=1) == [r"step 1 | \x1b[2J\nx      1"]
+    assert printed(record, total=1) == [r"step 1 | \x1b[2J\nx       1"]
 
 
 def test_a_pipe_gets_plain_lines():
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, check=True)
-    assert done.stdout == b"step 10 | loss  2.500\nstep 20 | loss  1.250\n" and not done.stderr
+    assert done.stdout == b"step 10 | loss   2.500\nstep 20 | loss   1.250\n" and not done.stderr
 
 
 def test_a_terminal_gets_a_progress_bar_too():
@@ -70,4 +70,4 @@ def test_a_terminal_gets_a_progress_bar_too():
     screen = os.read(ours, 1 << 16).decode()
     os.close(ours)
     os.close(theirs)
-    assert "step 20 | loss  1.250" in screen and "10/20" in screen
+    assert "step 20 | loss   1.250" in screen and "10/20" in screen

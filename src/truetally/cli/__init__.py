@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from truetally.errors import InputError, TallyWarning, printable
+from truetally.errors import InputError, printable, show_warnings_plainly
 from truetally.version import __version__
 
 COMMANDS = {
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         with warnings.catch_warnings():
-            _show_our_warnings_plainly()
+            show_warnings_plainly()
             args = _parser(words[0] if words else None).parse_args(words)
             status: int = args.run_command(args)
             sys.stdout.flush()
@@ -64,15 +64,3 @@ def _parser(chosen: str | None) -> Parser:
             module.configure(command)
             command.set_defaults(run_command=module.run)
     return parser
-
-
-def _show_our_warnings_plainly() -> None:
-    show_other = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *where: object) -> None:
-        if issubclass(category, TallyWarning):
-            print(f"truetally: warning: {message}", file=sys.stderr)
-        else:
-            show_other(message, category, *where)  # type: ignore[arg-type]
-
-    warnings.showwarning = show  # type: ignore[assignment]

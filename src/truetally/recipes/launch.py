@@ -20,7 +20,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from truetally.errors import InputError
+from truetally.errors import InputError, show_warnings_plainly
 
 if TYPE_CHECKING:
     from truetally.recipes.ranks import Rank
@@ -147,6 +147,7 @@ def _run_rank(
     pickled_job: bytes, index: int, world_size: int, rendezvous: str, cpu: bool, pipe: Connection
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the starting process's to handle
+    show_warnings_plainly()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback

@@ -85,6 +85,9 @@ class Buffer:
     def take(self) -> tuple[State | None, list[Deferred]]:
         """Empty the buffer. Return the host's state, and what is still on devices."""
         with self._lock:
+            if self._state is None and not self._copies and not self._deferred:
+                numbers = self._take_numbers()  # the usual case, and a flush has many keys
+                return self.kind.of_numbers(numbers) if numbers else None, []
             self.fold()
             state, copies, deferred = self._take_rest()
         waiting = list(deferred.values())

@@ -26,13 +26,13 @@ def merge(messages: Sequence[Message]) -> Report:
                 if slot in counted:
                     continue
                 counted.add(slot)
-            states[name] = state if earlier is None else across_ranks(earlier, state)
-            if type(states[name]) is Invalid:
+            merged = states[name] = state if earlier is None else across_ranks(earlier, state)
+            if type(merged) is Invalid:
                 spoiled.add(name)
     if len(messages) > 1:
         states.update({name: _blame(name, states[name], messages) for name in spoiled})
-    elapsed = reduce(Elapsed.merge, (message.elapsed for message in messages))
-    step = max(message.step for message in messages)
+    elapsed = reduce(Elapsed.merge, [message.elapsed for message in messages])
+    step = max([message.step for message in messages])
     return Report(states, step=step, elapsed=elapsed.on_ranks(len(messages)))
 
 

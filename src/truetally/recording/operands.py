@@ -26,7 +26,7 @@ class Batch:
 
 def scalar(value: Any) -> Any:
     """Return a host scalar as a builtin `int` or `float`, and anything else as it is."""
-    return (_SCALARS.get(type(value)) or _learn(type(value)))(value)
+    return (SCALARS.get(type(value)) or _learn(type(value)))(value)
 
 
 def _unchanged(value: Any) -> Any:
@@ -40,7 +40,7 @@ def _from_tensor(tensor: Any) -> Any:
     return tensor
 
 
-_SCALARS: dict[type, Callable[[Any], Any]] = {int: _unchanged, float: _unchanged}
+SCALARS: dict[type, Callable[[Any], Any]] = {int: _unchanged, float: _unchanged}
 
 
 def _learn(cls: type) -> Callable[[Any], Any]:
@@ -51,7 +51,7 @@ def _learn(cls: type) -> Callable[[Any], Any]:
         convert = float
     elif issubclass(cls, _tensor_types()) and not hasattr(cls, "to_local"):
         convert = _from_tensor
-    _SCALARS[cls] = convert
+    SCALARS[cls] = convert
     return convert
 
 

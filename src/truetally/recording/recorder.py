@@ -9,10 +9,10 @@ from typing import Any
 from truetally.recording import kinds, peaks
 from truetally.recording.buffer import FOLD_AT
 from truetally.recording.deferred import Deferred
-from truetally.recording.kinds import Kind
+from truetally.recording.kinds import LOSS, MEAN, Kind
 from truetally.recording.layout import Layout, Replicated
 from truetally.recording.norms import sum_of_squares
-from truetally.recording.operands import is_tensor, operand, scalar, shape_of
+from truetally.recording.operands import SCALARS, is_tensor, operand, scalar, shape_of
 from truetally.recording.scopes import Scopes
 from truetally.states import State, Timer, codec
 
@@ -54,7 +54,11 @@ class Recorder(Scopes):
         Pass `total` in place of `value` for a sum that is already taken. An observation of weight
         0 is ignored.
         """
-        self._weigh(kinds.MEAN, name, value, weight, total, mask, by, labels, replicated)
+        if not (
+            mask is by is labels is replicated is None
+            and self._weigh_numbers(MEAN, name, value, weight, total)
+        ):
+            self._weigh(MEAN, name, value, weight, total, mask, by, labels, replicated)
 
     def loss(
         self,
@@ -79,7 +83,11 @@ class Recorder(Scopes):
                     "without it the result would change with the batch size"
                 )
             weight = 1
-        self._weigh(kinds.LOSS, name, value, weight, total, mask, by, labels, replicated)
+        if not (
+            mask is by is labels is replicated is None
+            and self._weigh_numbers(LOSS, name, value, weight, total)
+        ):
+            self._weigh(LOSS, name, value, weight, total, mask, by, labels, replicated)
 
     def sum(
         self,
@@ -197,17 +205,34 @@ class Recorder(Scopes):
             raise TypeError(f"{kind.name}({name!r}) takes either a value or total=")
         summed = value is None
         value = total if summed else value
-        if mask is None and by is None and labels is None and replicated is None:
-            value = value if type(value) is float else scalar(value)
-            weight = weight if type(weight) is int else scalar(weight)
-            if type(value) in _NUMBERS and type(weight) in _NUMBERS and weight >= 0:
-                self._append(kind, name, (value if summed else value * weight, weight))
-                return
         self._observe(kind, name, value, weight, mask, replicated, by, labels, summed)
+
+    def _weigh_numbers(self, kind: Kind, name: str, value: Any, weight: Any, total: Any) -> bool:
+        """Record a pair of host scalars, or return `False`. Every call saved here is a tenth of
+        the cost of recording, which is why `scalar` and `_append` are spelled out.
+        """
+        number = value if total is None else total if value is None else None
+        if type(number) is not float:
+            number = SCALARS.get(type(number), scalar)(number)
+            if type(number) is not float and type(number) is not int:
+                return False
+        if type(weight) is not int:
+            weight = SCALARS.get(type(weight), scalar)(weight)
+            if type(weight) is not int and type(weight) is not float:
+                return False
+        if weight < 0:
+            return False
+        pair = number * weight if total is None else number, weight
+        buffer = self._route.get(name)
+        if buffer is not None and buffer.kind is kind and len(buffer.numbers) < FOLD_AT:
+            buffer.numbers.append(pair)
+        else:
+            self._append(kind, name, pair)
+        return True
 
     def _count(self, kind: Kind, name: str, value: Any, mask: Any, replicated: Replicated) -> None:
         value = value if type(value) is float else scalar(value)
-        if type(value) in _NUMBERS and mask is None and replicated is None:
+        if type(value) in (float, int) and mask is None and replicated is None:
             self._append(kind, name, value)
         else:
             self._observe(kind, name, value, 1, mask, replicated)
@@ -222,6 +247,3 @@ class Recorder(Scopes):
         numbers.append(observation)
         if len(numbers) >= FOLD_AT:
             buffer.fold()
-
-
-_NUMBERS = (float, int)

@@ -72,6 +72,8 @@ class StepBook:
 
     def drain(self) -> list[tuple[Slot, State]]:
         """Settle every ended step. Return the counts, and what discarded steps leave behind."""
+        if not self._counts:
+            return []
         while self._undecided or self._asked[0]:
             self._turn_over()
         left = ((slot, state.discarded()) for slot, state in self._bin.drain())

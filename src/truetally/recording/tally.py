@@ -22,7 +22,8 @@ from truetally.recording.window import Slot
 from truetally.report import Formula, Report, derive
 from truetally.runlog import Position
 from truetally.runlog.writer import new_id
-from truetally.states import Elapsed, Invalid, State
+from truetally.states import Invalid, State
+from truetally.states.elapsed import NO_TIME
 from truetally.states.invalid import across_windows
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class Tally(Recorder):
         self._unlogged = False  # share() has put something in the open window
         # Out of the buffers, but not yet merged with the other ranks:
         self._states: dict[Slot, State] = {}
-        self._elapsed = Elapsed()
+        self._elapsed = NO_TIME
         self._formulas: dict[str, Formula] = {}
         self._warned: set[str] = set()
         if self.rank == 0:
@@ -136,7 +137,7 @@ class Tally(Recorder):
         """Go back to a saved state, on every rank. The next flush rewinds the log to it."""
         self._history = History.load(state_dict)
         self._collect()
-        self._states, self._elapsed, self._unlogged = {}, Elapsed(), False
+        self._states, self._elapsed, self._unlogged = {}, NO_TIME, False
         self._branch, self._resumed = new_id(), self._last_step
 
     def close(self) -> None:
@@ -148,7 +149,7 @@ class Tally(Recorder):
         try:
             local = self._local()
             if (local.states or self._unlogged) and self.world_size == 1:
-                self._states, self._elapsed = {}, Elapsed()
+                self._states, self._elapsed = {}, NO_TIME
                 self._close_window(local, self._history.position)
             elif local.states or self._unlogged:
                 keys = ", ".join(self._history.shared.then(local).states)
@@ -192,28 +193,33 @@ class Tally(Recorder):
             messages = [self._message(_as_step(step))]
         else:
             try:
-                payload = wire.pack(self._message(_as_step(step)))
+                own = self._message(_as_step(step))
+                payload = wire.pack(own)
             except Exception as error:
                 # The others are waiting in the collective, so join it to tell them.
-                failed = wire.Message({}, Elapsed(), 0, "", "", repr(error))
+                failed = wire.Message({}, NO_TIME, 0, "", "", repr(error))
                 self._exchange.gather(wire.pack(failed))
                 raise
-            messages = [wire.unpack(data) for data in self._exchange.gather(payload)]
+            # Packing loses nothing, so a rank need not unpack what equals its own payload.
+            gathered = self._exchange.gather(payload)
+            messages = [own if data == payload else wire.unpack(data) for data in gathered]
             for rank, message in enumerate(messages):
                 if message.error:
                     raise ExchangeError(f"rank {rank} could not flush: {message.error}")
             # Time spent waiting for a slower rank is in that rank's window already.
             self._clock.skip()
         merged = merge(messages)
-        self._states, self._elapsed = {}, Elapsed()
+        self._states, self._elapsed = {}, NO_TIME
         self._branch = messages[0].branch
-        position = replace(self._history.position, run=messages[0].run)
-        return merged, position if position.window else replace(position, branch=self._branch)
+        position = self._history.position
+        return merged, position if position.window else Position(messages[0].run, self._branch)
 
     def _close_window(self, merged: Report, before: Position) -> Report:
         history = self._history
-        window = history.shared.then(merged) if history.shared.elapsed.phases else merged
-        history.shared, self._unlogged = Report(), False
+        window = merged
+        if history.shared.states or history.shared.seconds:
+            window, history.shared = history.shared.then(merged), Report()
+        self._unlogged = False
         history.totals = {name: total.then(window) for name, total in history.totals.items()}
         history.position = Position(before.run, self._branch, before.window + 1)
         report = derive(window, self._formulas)

@@ -46,10 +46,12 @@ class Window:
 
     def drain(self) -> list[tuple[Slot, State]]:
         """Empty the buffers into states. This waits for any device that holds observations."""
-        taken = [(address, buffer, *buffer.take()) for address, buffer in self._filled()]
-        settled = _settle([item for *_, waiting in taken for item in waiting])
+        buffers = self._filled()
+        taken = [buffer.take() for _, buffer in buffers]
+        settled = _settle([item for _, waiting in taken for item in waiting])
         drained: list[tuple[Slot, State]] = []
-        for (name, replicas, labels, option), buffer, state, waiting in taken:
+        for (address, buffer), (state, waiting) in zip(buffers, taken, strict=True):
+            name, replicas, labels, option = address
             for _ in waiting:
                 state = next(settled) if state is None else across_windows(state, next(settled))
             if state is None:
@@ -65,7 +67,7 @@ class Window:
 
     def _filled(self) -> list[tuple[Address, Buffer]]:
         # The copy lets another thread add a key meanwhile.
-        return [(address, buffer) for address, buffer in self._buffers.copy().items() if buffer]
+        return [pair for pair in self._buffers.copy().items() if pair[1].numbers or pair[1]]
 
 
 def _settle(waiting: list[Deferred]) -> Iterator[State]:

@@ -25,16 +25,17 @@ class Message(NamedTuple):
 def pack(message: Message) -> bytes:
     """Encode a message."""
     states, elapsed, *rest = message
-    rows = [(slot, state.kind, state.fields()) for slot, state in states.items()]
+    kinds = [state.kind for state in states.values()]
+    columns = tuple(states), kinds, tuple(map(State.fields, states.values()))
     packed: bytes = msgpack.packb(
-        (rows, elapsed.fields(), *rest), default=_pack_integer, unicode_errors="surrogatepass"
+        (columns, elapsed.fields(), *rest), default=_pack_integer, unicode_errors="surrogatepass"
     )
     return packed
 
 
 def unpack(data: bytes) -> Message:
     """Undo `pack`."""
-    rows, elapsed, *rest = msgpack.unpackb(
+    columns, elapsed, *rest = msgpack.unpackb(
         data,
         use_list=False,
         strict_map_key=False,
@@ -43,7 +44,7 @@ def unpack(data: bytes) -> Message:
     )
     states = {
         slot: KINDS[kind](*fields) if kind in KINDS else codec.unknown(kind)
-        for slot, kind, fields in rows
+        for slot, kind, fields in zip(*columns, strict=True)
     }
     return Message(states, Elapsed(*elapsed), *rest)
 

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from truetally.states import Elapsed, State, Undefined
+from truetally.states.elapsed import NO_TIME
 from truetally.states.invalid import across_windows
 from truetally.states.state import same
 
@@ -34,14 +35,14 @@ class Report(Mapping[str, float]):
         states: Mapping[str, State] | None = None,
         *,
         step: int = 0,
-        elapsed: Elapsed | None = None,
+        elapsed: Elapsed = NO_TIME,
         values: Mapping[str, float] | None = None,
     ) -> None:
         self._states = dict(states or {})
         self._step = step
-        self._elapsed = elapsed or Elapsed()
+        self._elapsed = elapsed
         self._values = None if values is None else dict(values)
-        self._readings: list[tuple[str, str]] | None = None
+        self._readings: dict[str, str] | None = None
 
     @property
     def step(self) -> int:
@@ -59,15 +60,16 @@ class Report(Mapping[str, float]):
         return self._elapsed
 
     @property
-    def states(self) -> Mapping[str, State]:
+    def states(self) -> MappingProxyType[str, State]:
         """One state for each metric."""
         return MappingProxyType(self._states)
 
     def then(self, later: "Report") -> "Report":
         """Merge with the window that follows. Derived values do not merge, and are left out."""
-        states = dict(self.states)
+        states = self.states.copy()
         for name, state in later.states.items():
-            states[name] = across_windows(states[name], state) if name in states else state
+            earlier = states.get(name)
+            states[name] = state if earlier is None else across_windows(earlier, state)
         return Report(states, step=later.step, elapsed=self.elapsed.then(later.elapsed))
 
     def with_values(self, values: Mapping[str, float]) -> "Report":
@@ -77,11 +79,12 @@ class Report(Mapping[str, float]):
 
     def readings(self) -> dict[str, str]:
         """Return the keys that are further readings of a metric, each with the reading's name."""
-        return {key: reading for key, reading in self._read() if key not in self.states}
+        states = self.states
+        return {key: reading for key, reading in self._read().items() if key not in states}
 
     def hidden_readings(self) -> list[str]:
         """Return the keys at which a metric stands in front of another metric's reading."""
-        return [key for key, _ in self._read() if key in self.states]
+        return sorted(self._read().keys() & self.states.keys())
 
     def to_dict(self) -> dict[str, float | None]:
         """Return the figures as builtins, with `None` for `Undefined`."""
@@ -126,34 +129,33 @@ class Report(Mapping[str, float]):
             self._values, self._readings = _read(self.states, self.elapsed)
         return self._values
 
-    def _read(self) -> list[tuple[str, str]]:
+    def _read(self) -> dict[str, str]:
         self._figures()
         if self._readings is None:
             _, self._readings = _read(self.states, self.elapsed)
         return self._readings
 
 
-def _read(
-    states: Mapping[str, State], elapsed: Elapsed
-) -> tuple[dict[str, float], list[tuple[str, str]]]:
+def _read(states: Mapping[str, State], elapsed: Elapsed) -> tuple[dict[str, float], dict[str, str]]:
     """Return the figures, and the key and name of each reading that is no metric's value."""
     figures: dict[str, float] = {}
-    further = []
-    for name, state in (*states.items(), (WALL_SHARE, elapsed)):
+    further = {}
+    shares = [(WALL_SHARE, elapsed)] if any(elapsed.phases) else []
+    for name, state in (*states.items(), *shares):
         try:
-            readings = state.read() | state.read_timed(elapsed)
+            readings = state.read()
+            if type(state).read_timed is not State.read_timed:
+                readings = readings | state.read_timed(elapsed)
             for reading, value in readings.items():
-                if type(value) is not float and type(value) is not int:
-                    readings[reading] = as_figure(value)
+                key = name if reading == "value" else f"{name}/{reading}"
+                if key is not name or state is elapsed:
+                    further[key] = reading
+                    if key in states:
+                        continue
+                plain = type(value) is float or type(value) is int
+                figures[key] = value if plain else as_figure(value)
         except Exception as error:  # a user's own read() may divide by zero
-            readings = {"value": Undefined(f"reading {name!r} raised {error!r}")}
-        for reading, value in readings.items():
-            key = name if reading == "value" else f"{name}/{reading}"
-            if reading != "value" or state is elapsed:
-                further.append((key, reading))
-                if key in states:
-                    continue
-            figures[key] = value
+            figures[name] = Undefined(f"reading {name!r} raised {error!r}")
     return figures, further
 
 

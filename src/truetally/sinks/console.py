@@ -10,7 +10,7 @@ from truetally.sinks.sink import Sink
 
 # The readings that earn a place on the line. The run log has them all.
 HEADLINES = frozenset({"ppl", "per_s", "mfu", "nonfinite", "discarded"})
-_NARROWEST = 6
+_NARROWEST = 7
 
 
 class Console(Sink):
@@ -22,7 +22,7 @@ class Console(Sink):
 
     >>> from truetally.states import Loss
     >>> Console(total=500).write(Report({"loss": Loss(6, 3)}, step=20))
-    step  20 | loss  2.000 | loss/ppl  7.389
+    step  20 | loss   2.000 | loss/ppl   7.389
     """
 
     def __init__(

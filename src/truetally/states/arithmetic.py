@@ -25,6 +25,21 @@ def add_up(terms: Sequence[float]) -> tuple[float, float]:
         return sum(map(as_float, terms)), 0
 
 
+def add_pairs(a: float, a_carry: float, b: float, b_carry: float) -> tuple[float, float]:
+    """Add two results of `add_up`."""
+    if type(a) is float and type(b) is float:
+        # Knuth's two-sum finds exactly what rounding drops from `rough`.
+        rough = a + b
+        arrived = rough - a
+        lost = (a - (rough - arrived)) + (b - arrived) + (a_carry + b_carry)
+        total = rough + lost
+        if total - total == 0:
+            return total, lost - (total - rough)
+    elif type(a) is int and type(b) is int:
+        return a + b, 0
+    return add_up((a, b, a_carry, b_carry))
+
+
 def as_float(number: float | Fraction) -> float:
     """Convert as `float` does, but overflow to infinity."""
     try:

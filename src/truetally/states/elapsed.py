@@ -27,6 +27,8 @@ class Elapsed(State, kind="elapsed"):
         return self._combine(other, max)
 
     def then(self, later: "Elapsed") -> "Elapsed":
+        if self is NO_TIME:
+            return later
         return self._combine(later, operator.add)
 
     def on_ranks(self, world_size: int) -> "Elapsed":
@@ -36,8 +38,6 @@ class Elapsed(State, kind="elapsed"):
 
     def read(self) -> Readings:
         """Give each phase's share of the time, and as the value, the share outside them all."""
-        if not any(self.phases):
-            return {}
         return {
             phase or "value": divide(seconds, self.seconds, "no time has passed")
             for phase, seconds in self.phases.items()
@@ -45,10 +45,16 @@ class Elapsed(State, kind="elapsed"):
 
     def _combine(self, other: "Elapsed", join: Callable[[float, float], float]) -> "Elapsed":
         def by_phase(a: dict[str, float], b: dict[str, float]) -> dict[str, float]:
-            return {phase: join(a.get(phase, 0.0), b.get(phase, 0.0)) for phase in a | b}
+            joined = dict(a)
+            for phase, seconds in b.items():
+                joined[phase] = join(joined.get(phase, 0.0), seconds)
+            return joined
 
         return Elapsed(
             join(self.seconds, other.seconds),
             by_phase(self.phases, other.phases),
             by_phase(self.rank_seconds, other.rank_seconds),
         )
+
+
+NO_TIME = Elapsed()

@@ -19,7 +19,7 @@ class Invalid(State, kind="invalid"):
 def across_ranks(a: State, b: State) -> State:
     """Return `a + b`, or an `Invalid` that says why there is none."""
     try:
-        return a + b
+        return a.merge(b) if type(a) is type(b) and a.merges_plainly else a + b
     except Exception as error:  # a user's own merge may raise anything
         return _refusal(a, b, error)
 
@@ -29,6 +29,8 @@ def across_windows(earlier: State, later: State) -> State:
     try:
         if type(earlier) is not type(later):
             earlier.check_mergeable(later)
+        elif earlier.merges_plainly:
+            return earlier.merge(later)
         return earlier.then(later)
     except Exception as error:
         return _refusal(earlier, later, error)

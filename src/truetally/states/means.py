@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from typing_extensions import Self
 
-from truetally.states.arithmetic import add_up, as_float, divide, is_finite
+from truetally.states.arithmetic import add_pairs, add_up, as_float, divide, is_finite
 from truetally.states.state import Readings, State
 from truetally.states.undefined import Undefined
 
@@ -31,7 +31,10 @@ class Mean(State, kind="mean"):
         """Build the state of `(total, weight)` pairs. A pair of weight 0 is ignored."""
         if not observations:
             return cls()
-        totals, weights = zip(*observations, strict=True)
+        total, weight = observations[0]
+        if len(observations) == 1 and weight and total - total == weight - weight == 0:
+            return cls(total, weight)
+        totals, weights = [pair[0] for pair in observations], [pair[1] for pair in observations]
         total, carry = add_up(totals)
         weight, weight_carry = add_up(weights)
         if is_finite(total) and is_finite(weight) and all(weights):
@@ -49,10 +52,12 @@ class Mean(State, kind="mean"):
         return cls(total, weight, carry, weight_carry, len(bad), *spoiled)
 
     def merge(self, other: Self) -> Self:
-        total, carry = add_up((self.total, other.total, self.carry, other.carry))
-        weight, weight_carry = add_up(
-            (self.weight, other.weight, self.weight_carry, other.weight_carry)
-        )
+        total, carry = add_pairs(self.total, self.carry, other.total, other.carry)
+        weight, weight_carry = self.weight, self.weight_carry
+        if type(weight) is int and type(other.weight) is int:
+            weight += other.weight
+        else:
+            weight, weight_carry = add_pairs(weight, weight_carry, other.weight, other.weight_carry)
         return type(self)(
             total,
             weight,

@@ -39,6 +39,7 @@ class State:
     settings: ClassVar[tuple[str, ...]] = ()
     field_names: ClassVar[tuple[str, ...]]
     field_defaults: ClassVar[dict[str, Any]]
+    merges_plainly: ClassVar[bool]  # within the kind, `+` and `then` are both just `merge`
     _getter: ClassVar[Callable[[Any], Any]]
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
@@ -52,6 +53,10 @@ class State:
         cls._getter = (
             operator.attrgetter(*cls.field_names) if fields else staticmethod(lambda _: ())
         )
+        if not hasattr(cls, "__post_init__") and len(cls.field_defaults) == len(fields) > 0:
+            cls.__init__ = _quick_init(cls.field_defaults)  # type: ignore[method-assign]
+        inherits = cls.__add__ is State.__add__ and cls.then is State.then
+        cls.merges_plainly = inherits and not cls.settings
         # `State` does the freezing. Without these two, a redundant `@dataclass` is harmless.
         del cls.__setattr__, cls.__delattr__
         kind = kind or cls.__dict__.get("kind")
@@ -130,6 +135,18 @@ class State:
 
     def __delattr__(self, name: str) -> None:
         raise dataclasses.FrozenInstanceError(f"a state is immutable: cannot delete {name!r}")
+
+
+def _quick_init(defaults: dict[str, Any]) -> Any:
+    """Write an `__init__` as dataclasses do, but without their call for each frozen field.
+
+    A flush builds several states for each key, and this makes each less than half the cost.
+    """
+    parameters = ", ".join(f"{name}=_defaults[{name!r}]" for name in defaults)
+    items = "; ".join(f"_fields[{name!r}] = {name}" for name in defaults)
+    scope: dict[str, Any] = {"_defaults": defaults}
+    exec(f"def __init__(_self, {parameters}): _fields = _self.__dict__; {items}", scope)
+    return scope["__init__"]
 
 
 def same(a: Any, b: Any) -> bool:

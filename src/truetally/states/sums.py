@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from typing_extensions import Self
 
-from truetally.states.arithmetic import add_up, divide, is_finite
+from truetally.states.arithmetic import add_pairs, add_up, divide, is_finite
 from truetally.states.elapsed import Elapsed
 from truetally.states.state import Readings, State
 from truetally.states.undefined import Undefined
@@ -46,7 +46,7 @@ class Sum(State, kind="sum"):
         return {"value": value, "nonfinite": self.nonfinite, "finite": self.total}
 
     def _summed(self, other: Self) -> tuple[float, float, int, float]:
-        total, carry = add_up((self.total, other.total, self.carry, other.carry))
+        total, carry = add_pairs(self.total, self.carry, other.total, other.carry)
         spoiled = self.nonfinite_total + other.nonfinite_total
         return total, carry, self.nonfinite + other.nonfinite, spoiled
 
