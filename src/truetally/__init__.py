@@ -8,15 +8,19 @@ across restarts.
 2.0
 """
 
+import importlib
+from types import ModuleType
+
 from truetally import sinks, text
 from truetally.errors import ExchangeError, InputError, TallyWarning
-from truetally.recording import ExactSampler, Tally
-from truetally.report import Report
+from truetally.recording import ExactSampler, Tally, lockstep
+from truetally.report import Best, Report
 from truetally.runlog import Run, read
 from truetally.states import State, Undefined
 from truetally.version import __version__
 
 __all__ = [
+    "Best",
     "ExactSampler",
     "ExchangeError",
     "InputError",
@@ -27,7 +31,17 @@ __all__ = [
     "TallyWarning",
     "Undefined",
     "__version__",
+    "lockstep",
     "read",
     "sinks",
     "text",
 ]
+
+# These load on first use, so that `import truetally` loads neither torch nor Numba.
+_ON_DEMAND = ("bmuf", "health", "integrations", "numerics", "speed", "testing")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _ON_DEMAND:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

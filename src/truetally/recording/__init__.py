@@ -1,8 +1,9 @@
 """Recording and merging: observation → buffer → state → exchange → report."""
 
 from truetally.recording.deferred import Deferred
+from truetally.recording.lockstep import lockstep
 from truetally.recording.sampler import ExactSampler
 from truetally.recording.steps import Step
 from truetally.recording.tally import Tally
 
-__all__ = ["Deferred", "ExactSampler", "Step", "Tally"]
+__all__ = ["Deferred", "ExactSampler", "Step", "Tally", "lockstep"]

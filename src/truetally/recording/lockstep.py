@@ -1,0 +1,86 @@
+"""Keeps ranks with unequal numbers of batches in step."""
+
+import io
+import pickle
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from truetally.errors import ExchangeError
+from truetally.recording.exchange import Exchange
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Batch = TypeVar("Batch")
+
+_NOTHING: Any = object()
+_BATCH, _DUMMY, _EMPTY, _FAILED = b"b", b"d", b"e", b"f"
+
+
+def lockstep(
+    loader: Iterable[Batch], *, dummy: Batch | None = None, group: "ProcessGroup | None" = None
+) -> Iterator[tuple[Batch, bool]]:
+    """Yield `(batch, is_dummy)` until every rank's loader is spent, as sharded models need.
+
+    It takes one small collective a batch. The dummy is this rank's latest batch unless one is
+    given. A rank that has never had a batch borrows another rank's first.
+
+    >>> list(lockstep("ab"))
+    [('a', False), ('b', False)]
+    """
+    exchange = Exchange(group, None, True, None)
+    if exchange.world_size == 1:
+        yield from ((batch, False) for batch in loader)
+        return
+    spare = _NOTHING if dummy is None else dummy
+    batches = _lazily(loader)
+    while True:
+        try:
+            batch = next(batches, _NOTHING)
+        except Exception as error:
+            exchange.gather(_FAILED + repr(error).encode())  # the others are waiting
+            raise
+        own = _BATCH if batch is not _NOTHING else _EMPTY if spare is _NOTHING else _DUMMY
+        answers = exchange.gather(own)
+        for rank, answer in enumerate(answers):
+            if answer.startswith(_FAILED):
+                raise ExchangeError(f"the loader of rank {rank} failed: {answer[1:].decode()}")
+        if _BATCH not in answers:
+            return
+        if _EMPTY in answers:
+            # The loan has an exchange of its own, so that later answers stay small.
+            borrowed = _borrow(Exchange(group, None, True, None), answers.index(_BATCH), batch)
+            spare = borrowed if own == _EMPTY else spare
+        if batch is _NOTHING:
+            yield spare, True
+        else:
+            spare = batch if dummy is None else spare
+            yield batch, False
+
+
+def _lazily(loader: Iterable[Batch]) -> Iterator[Batch]:
+    # Starting a loader can fail too, and that must happen where the others get to hear of it.
+    yield from loader
+
+
+def _borrow(exchange: Exchange, lender: int, batch: Any) -> Any:
+    """Give every rank the lender's batch, as tensors and builtins: no code crosses ranks."""
+    import torch
+
+    def place(storage: Any, location: str) -> Any:
+        return storage.cuda() if location.startswith("cuda") else None  # this rank's own GPU
+
+    buffer = io.BytesIO()
+    if exchange.rank == lender:
+        try:
+            torch.save(batch, buffer)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            buffer = io.BytesIO()
+    data = exchange.gather(buffer.getvalue())[lender]
+    try:
+        return torch.load(io.BytesIO(data), map_location=place, weights_only=True)
+    except (pickle.UnpicklingError, EOFError):
+        raise ValueError(
+            "a rank has no batch at all, and only batches made of tensors, numbers, strings, "
+            "lists and dicts can be lent to it; pass lockstep(loader, dummy=...)"
+        ) from None
