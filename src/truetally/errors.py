@@ -16,6 +16,13 @@ class ExchangeError(RuntimeError):
     """The ranks could not merge their windows. Each rank still holds its own."""
 
 
+def missing_extra(extra: str) -> ImportError:
+    """Return the error for a feature whose optional dependencies are not installed."""
+    return ImportError(
+        f"this needs truetally's {extra!r} extra: run `pip install '.[{extra}]'` in its checkout"
+    )
+
+
 def warn(message: str) -> None:
     """Issue a `TallyWarning`."""
     warnings.warn(printable(message), TallyWarning, stacklevel=2)

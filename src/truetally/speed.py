@@ -79,7 +79,7 @@ def count_flops(step: Callable[[], object]) -> int:
     """
     with FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION) as counter:
         step()
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())
 
 
 def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:

@@ -18,6 +18,12 @@ from truetally.version import __version__
 COMMANDS = {
     "demo": "train a small model on two ranks and check its figures",
     "train": "run a training recipe",
+    "score": "score text files: BLEU, chrF, TER, WER and CER",
+    "inspect": "show what low-precision formats would do to a checkpoint",
+    "show": "summarise a run",
+    "check": "say what went wrong in a run",
+    "report": "write a run's charts as one HTML page",
+    "export": "write a run as CSV or JSON lines",
 }
 
 BAD_INPUT = 2
