@@ -1,5 +1,6 @@
 """Text metrics as states of integers, which merge exactly across ranks and windows."""
 
 from truetally.text.bleu_score import Bleu, bleu
+from truetally.text.chrf_score import Chrf, chrf
 
-__all__ = ["Bleu", "bleu"]
+__all__ = ["Bleu", "Chrf", "bleu", "chrf"]
