@@ -11,12 +11,14 @@ from truetally.states.picks import Last, Max, Min
 from truetally.states.state import Readings, State
 from truetally.states.steps import Steps
 from truetally.states.sums import Flops, Rate, Sum
+from truetally.states.tensor_stats import FirstNonFinite, TensorStats
 from truetally.states.timers import Timer
 from truetally.states.undefined import Undefined
 
 __all__ = [
     "Distribution",
     "Elapsed",
+    "FirstNonFinite",
     "Flops",
     "Invalid",
     "Last",
@@ -30,6 +32,7 @@ __all__ = [
     "State",
     "Steps",
     "Sum",
+    "TensorStats",
     "Timer",
     "Undefined",
 ]
