@@ -42,12 +42,12 @@ def record_step(
     if max_norm and grad_norm is None:
         raise TypeError("max_norm needs grad_norm=, the norm that clip_grad_norm_ returned")
     skipped = _was_skipped(scaler, optimizer) if scaled else False
+    if grad_norm is None:
+        grad_norm = _gradient_norm(optimizer)
 
     tally.last("lr", optimizer.param_groups[0]["lr"])
     for index, group in enumerate(optimizer.param_groups[1:], start=1):
         tally.last(f"lr/{group.get('name', index)}", group["lr"])
-    if grad_norm is None:
-        grad_norm = _gradient_norm(optimizer)
     taken = ~skipped if scaled else 1
     tally.mean("grad_norm", grad_norm, taken, replicated=replicated)
     if max_norm:

@@ -150,6 +150,23 @@ def test_numbers_beyond_float64_do_not_crash(tally):
     assert report["mean"] == report["floats"] == report["loss/ppl"] == INF
 
 
+def test_integers_beyond_int64_stay_exact_in_every_form(tally):
+    tally.sum("list", [2**63, -1, 2**70])
+    tally.sum("mixed signs", [2**63, -1])
+    tally.sum("options", 2**70 + 1, mask=True, by=0, labels=["a"], replicated=True)
+    tally.max("max", [2**70 + 1, 2**70])
+    tally.mean("mean", [1.0, 3.0], weight=2**70)
+    assert tally.flush(1).to_dict() == {
+        "list": 2**63 - 1 + 2**70,
+        "mixed signs": 2**63 - 1,
+        "options": 2**70 + 1,
+        "options/a": 2**70 + 1,
+        "max": 2**70 + 1,
+        "mean": 2.0,
+        "mean/weight": 2**71,
+    }
+
+
 @pytest.mark.parametrize(
     "value",
     [

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from truetally.recording.operands import Batch, is_integer
 from truetally.recording.partials import Groups, Latest
 from truetally.states import Distribution, Max, Mean, Min, State, Sum
+from truetally.states.arithmetic import is_finite
 from truetally.states.distribution import DROPPED_BITS
 
 Array = NDArray[Any]
@@ -35,11 +36,11 @@ def mean(cls: type[Mean], batch: Batch) -> Mean:
     if not weights.all():
         values, weights = values[weights != 0], weights[weights != 0]
     with np.errstate(all="ignore"):
-        totals = values.astype(np.float64) * (1 if batch.summed else weights)
+        totals = values.astype(np.float64) * (1 if batch.summed else weights.astype(np.float64))
         total, weight = float(totals.sum()), _total(weights)
         if math.isfinite(total) and math.isfinite(weight):
             return cls(total, weight)
-        totals[~np.isfinite(weights)] = math.nan
+        totals[~np.isfinite(weights.astype(np.float64))] = math.nan
         good = np.isfinite(totals)
         return cls(
             _total(totals[good]),
@@ -55,7 +56,7 @@ def total(batch: Batch) -> Sum:
     (values,) = _kept(batch, batch.values)
     with np.errstate(all="ignore"):
         whole = _total(values)
-        if math.isfinite(whole):
+        if is_finite(whole):
             return Sum(whole)
         good = np.isfinite(values)
         return Sum(_total(values[good]), 0, int((~good).sum()), _total(values[~good]))
@@ -64,7 +65,7 @@ def total(batch: Batch) -> Sum:
 def extreme(cls: type[Min | Max], batch: Batch) -> Min | Max:
     """Reduce observations to the smallest or the largest."""
     (values,) = _kept(batch, batch.values)
-    good = values[np.isfinite(values)]
+    good = values if is_integer(values) else values[np.isfinite(values)]
     pick = np.min if cls is Min else np.max
     number = int if is_integer(values) else float
     value, finite = (number(pick(some)) if some.size else None for some in (values, good))
@@ -116,6 +117,8 @@ def _kept(batch: Batch, *parts: Any) -> list[Array]:
 
 
 def _total(terms: Array) -> float:
+    if terms.dtype == object:
+        return int(sum(terms.tolist()))
     approximate = float(terms.astype(np.float64, copy=False).sum())
     if not is_integer(terms):
         return approximate

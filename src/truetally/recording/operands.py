@@ -83,12 +83,20 @@ def operand(value: Any, role: str) -> Any:
         return (value.float() if narrow else value).numpy(force=True)
     if isinstance(value, np.ndarray | np.generic | list | tuple | range):
         array = np.asarray(value)
+        if array.dtype.kind in "fO" and array.size and _only_integers(value):
+            return np.asarray(value, dtype=object)  # too large for int64, and still exact
         if array.dtype.kind not in "biuf" and np.can_cast(array.dtype, np.float64):
             array = array.astype(np.float64)  # the bfloat16 and FP8 of ml_dtypes
         if array.dtype.kind in "biuf":
             return array if array.ndim else scalar(array[()])
         raise TypeError(f"the {role} must hold real numbers, not {array.dtype}")
     raise TypeError(f"the {role} must be a number, array or tensor, not {type(value).__name__}")
+
+
+def _only_integers(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_only_integers, value))
+    return isinstance(value, int)
 
 
 def is_integer(part: Any) -> bool:
