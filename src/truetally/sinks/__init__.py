@@ -1,6 +1,9 @@
-"""Outputs for reports."""
+"""Outputs for reports. A service's client is imported when its sink is made, and not before."""
 
 from truetally.sinks.console import Console
+from truetally.sinks.mlflow import MLflow
 from truetally.sinks.sink import Sink
+from truetally.sinks.tensorboard import TensorBoard
+from truetally.sinks.wandb import WandB
 
-__all__ = ["Console", "Sink"]
+__all__ = ["Console", "MLflow", "Sink", "TensorBoard", "WandB"]

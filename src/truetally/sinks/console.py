@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
 from truetally.errors import printable
 from truetally.report import Report
+from truetally.sinks.fairseq_lines import fairseq_lines
 from truetally.sinks.sink import Sink
 
 # The readings that earn a place on the line. The run log has them all.
@@ -18,7 +19,8 @@ class Console(Sink):
 
     `total` is the last step, for the progress bar. `keys` picks and orders the columns; by
     default they are every metric's value and headline readings. `stream` is standard output
-    unless given.
+    unless given. The styles `simple` and `json` are fairseq's, with losses in bits; they count
+    epochs by `steps_per_epoch`.
 
     >>> from truetally.states import Loss
     >>> Console(total=500).write(Report({"loss": Loss(6, 3)}, step=20))
@@ -30,7 +32,16 @@ class Console(Sink):
         total: int | None = None,
         keys: Sequence[str] | None = None,
         stream: TextIO | None = None,
+        *,
+        style: Literal["aligned", "simple", "json"] = "aligned",
+        steps_per_epoch: int | None = None,
     ) -> None:
+        if style not in ("aligned", "simple", "json"):
+            raise ValueError(f"style is 'aligned', 'simple' or 'json', not {style!r}")
+        if steps_per_epoch is not None and steps_per_epoch < 1:
+            raise ValueError(f"steps_per_epoch is 1 or more, not {steps_per_epoch!r}")
+        self._style = style
+        self._steps_per_epoch = steps_per_epoch
         self._total = total
         self._keys = [keys] if isinstance(keys, str) else keys
         self._stream = stream
@@ -39,14 +50,14 @@ class Console(Sink):
         self._bar: Any = None
 
     def write(self, report: Report) -> None:
-        keys = _headlines(report) if self._keys is None else (k for k in self._keys if k in report)
-        cells = [f"step {report.step:{self._step_width}}"]
-        for key in keys:
-            text = format_figure(report[key])
-            # A column only ever widens, so that lines stay aligned.
-            width = self._widths[key] = max(self._widths.get(key, _NARROWEST), len(text))
-            cells.append(f"{key} {text:>{width}}")
-        self.print(" | ".join(cells))
+        keys = _headlines(report) if self._keys is None else [k for k in self._keys if k in report]
+        if self._style == "aligned":
+            self.print(self._aligned(report, keys))
+        else:
+            for line in fairseq_lines(
+                report, keys, self._style, self._steps_per_epoch, self._total
+            ):
+                self.print(line)
         self.advance(report.step)
 
     def print(self, text: str) -> None:
@@ -82,6 +93,15 @@ class Console(Sink):
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+    def _aligned(self, report: Report, keys: Sequence[str]) -> str:
+        cells = [f"step {report.step:{self._step_width}}"]
+        for key in keys:
+            text = format_figure(report[key])
+            # A column only ever widens, so that lines stay aligned.
+            width = self._widths[key] = max(self._widths.get(key, _NARROWEST), len(text))
+            cells.append(f"{key} {text:>{width}}")
+        return " | ".join(cells)
 
 
 def format_figure(value: float) -> str:
