@@ -1,0 +1,121 @@
+"""A Tally whose loop belongs to a trainer, which logs, evaluates and saves on schedules apart."""
+
+import os
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from typing_extensions import Self
+
+from truetally.errors import warn
+from truetally.recording import Tally
+from truetally.report import Report
+from truetally.report.report import WALL_SHARE
+
+_SINCE_LOGGED = "since the trainer logged"
+# The run log has these. In a trainer's own log they would bury the rest.
+_MINOR_READINGS = frozenset({"weight", "bits", "per_wall_s"})
+
+
+class Stopwatch:
+    """A clock that stands still while the trainer is idle, so that no rate is charged for it."""
+
+    def __init__(self) -> None:
+        self._banked = 0.0
+        self._since: float | None = None
+
+    def __call__(self) -> float:
+        return self._banked + (0.0 if self._since is None else time.perf_counter() - self._since)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Let time pass in this block. Blocks may nest."""
+        if self._since is not None:
+            yield
+            return
+        self._since = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._banked, self._since = self(), None
+
+
+class HostedTally(Tally):
+    """An evaluation closes a window wherever it falls, so what a trainer logs is a named total."""
+
+    def __init__(self, run_dir: str | os.PathLike[str] | None, sinks: Iterable[Any]) -> None:
+        self.stopwatch = Stopwatch()
+        self._told: set[str] = set()
+        super().__init__(run_dir, sinks=sinks, clock=self.stopwatch)
+        self.reset(_SINCE_LOGGED)
+
+    def close_with(self, owner: object) -> None:
+        """Close when `owner` goes, or Python exits: an evaluation may follow any training."""
+        weakref.finalize(owner, self.close)
+
+    def lend_to(self, model: Any) -> None:
+        """Make this `model.tally`, unless the model uses that name for something else."""
+        if isinstance(getattr(model, "tally", None), HostedTally | None):
+            model.tally = self
+
+    def start_over(self) -> None:
+        """Begin a new run in the same log, unless this one has yet to take a step."""
+        if self.total().step:
+            self.load_state_dict(Tally(sinks=[], distributed=False).state_dict())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        try:
+            self.total(_SINCE_LOGGED)
+        except KeyError:
+            self.reset(_SINCE_LOGGED)
+
+    def count_step(self) -> None:
+        """Count an optimizer step. What was recorded in it stays, whatever became of the update."""
+        with self.step():
+            pass
+
+    def flush_at(self, step: int) -> Report:
+        """Flush, never at an earlier step: loading the best model sets a trainer's step back."""
+        return self.flush(max(step, self.total().step))
+
+    def flush_pending(self, step: int) -> None:
+        """Flush if any rank has something to report. Every rank must call this."""
+        self.share()
+        if self.peek().states:
+            self.flush_at(step)
+
+    def take_unlogged(self) -> Report:
+        """Return the windows that have closed since the last call, merged."""
+        report = self.total(_SINCE_LOGGED)
+        self.reset(_SINCE_LOGGED)
+        return report
+
+    def tell_once(self, message: str) -> None:
+        """Warn on the first rank, the first time."""
+        if self.rank == 0 and message not in self._told:
+            self._told.add(message)
+            warn(message)
+
+    # Models are copied for averaging and pickled whole, and a Tally holds locks and a log.
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(HostedTally, None, ()), ()
+
+
+def figures(report: Report, *, phase: str = "", outside: Iterable[str] = ()) -> dict[str, float]:
+    """Return the figures worth a trainer's log: those in `phase`, and `outside` other phases."""
+    readings = report.readings()
+    others = tuple(f"{name}/" for name in (*outside, WALL_SHARE))
+    return {
+        key: value
+        for key, value in report.items()
+        if key.startswith(f"{phase}/" if phase else "")
+        and not f"{key}/".startswith(others)
+        and readings.get(key) not in _MINOR_READINGS
+    }

@@ -1,0 +1,58 @@
+"""Corpus scores of generated text, from each rank's own batches."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from truetally import text
+from truetally.integrations.transformers.objectives import IGNORED
+from truetally.recording import Tally
+from truetally.states import State
+
+Scorer = Callable[[list[str], list[str]], State]
+TextMetrics = str | Iterable[str] | Mapping[str, Scorer]
+
+_NAMES = ("bleu", "chrf", "ter", "wer", "cer")
+
+
+def choose_scorers(metrics: TextMetrics, trainer: Any) -> dict[str, Scorer]:
+    """Return the functions that `text_metrics=` asks for, or raise if they cannot work."""
+    if isinstance(metrics, Mapping):
+        scorers = dict(metrics)
+    else:
+        names = [metrics] if isinstance(metrics, str) else list(metrics)
+        for name in names:
+            if name not in _NAMES:
+                raise ValueError(f"{name!r} is not a text metric; there are {', '.join(_NAMES)}")
+        scorers = {name: getattr(text, name) for name in names}
+    if not scorers:
+        return scorers
+    args = trainer.args
+    if not getattr(args, "predict_with_generate", False) or args.prediction_loss_only:
+        raise ValueError(
+            "text_metrics needs generated text: mix TallyMixin into Seq2SeqTrainer, with "
+            "predict_with_generate=True and prediction_loss_only=False"
+        )
+    if not hasattr(trainer.processing_class, "batch_decode"):
+        raise ValueError("text_metrics needs processing_class=, the tokenizer that decodes")
+    if not trainer.model.config.is_encoder_decoder:
+        raise ValueError(
+            "text_metrics needs an encoder-decoder model: a causal one would be shown its answer"
+        )
+    return scorers
+
+
+def record_scores(
+    tally: Tally, scorers: dict[str, Scorer], tokenizer: Any, generated: Tensor, labels: Tensor
+) -> None:
+    """Score these rows against their labels."""
+    hypotheses, references = (
+        tokenizer.batch_decode(
+            [[token for token in row if token != IGNORED] for row in ids.tolist()],
+            skip_special_tokens=True,
+        )
+        for ids in (generated, labels)
+    )
+    for name, scorer in scorers.items():
+        tally.add(name, scorer(hypotheses, references))

@@ -1,0 +1,61 @@
+"""A report under the Trainer's names, and a Tally's place in its checkpoints."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from truetally.errors import InputError
+from truetally.integrations._hosted import HostedTally, figures
+from truetally.report import Report
+from truetally.states import Undefined
+
+UNWEIGHED = "unweighed_batches"
+STATE_FILE = "tally_state.json"
+
+_RENAMED = {"loss/ppl": "perplexity", "skipped": "skipped_steps"}
+# The Trainer logs figures of its own for these.
+_LEFT_OUT = ("steps/", "lr/", "grad_norm/", "skipped/per_s/", f"{UNWEIGHED}/")
+_SUFFIXES = {"per_s": "per_second", "ppl": "perplexity"}
+
+
+def as_logs(
+    report: Report, prefix: str = "", *, phase: str = "", outside: Iterable[str] = ()
+) -> dict[str, float]:
+    """Name the figures as the Trainer would: `eval/loss/ppl` becomes `eval_perplexity`.
+
+    `loss` is left out unless it covers every batch. Of undefined figures only it is kept, since
+    choosing the best model looks it up.
+    """
+    start = len(phase) + 1 if phase else 0
+    chosen = {key[start:]: v for key, v in figures(report, phase=phase, outside=outside).items()}
+    left_out = (*_LEFT_OUT, "loss/") if UNWEIGHED in chosen else _LEFT_OUT
+    logs = {}
+    for key, value in chosen.items():
+        if f"{key}/".startswith(left_out) or (isinstance(value, Undefined) and key != "loss"):
+            continue
+        *path, last = _RENAMED.get(key, key).split("/")
+        logs[prefix + "_".join([*path, _SUFFIXES.get(last, last) if path else last])] = value
+    return logs
+
+
+def save(tally: HostedTally, phases: set[str], checkpoint: Path) -> None:
+    """Write the Tally's state, and the names of the evaluations in it."""
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    saved = {"tally": tally.state_dict(), "evaluations": sorted(phases)}
+    (checkpoint / STATE_FILE).write_text(json.dumps(saved), encoding="utf-8")
+
+
+def load(tally: HostedTally, checkpoint: Path) -> set[str]:
+    """Undo `save`, and return the names of the evaluations."""
+    path = checkpoint / STATE_FILE
+    if not path.exists():
+        tally.start_over()
+        tally.tell_once(f"{checkpoint} has no {STATE_FILE}, so train_loss starts from the resume")
+        return set()
+    try:
+        saved = json.loads(path.read_bytes())
+        phases = set(saved["evaluations"])
+        tally.load_state_dict(saved["tally"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"cannot use {path} ({error}); delete it to resume without") from None
+    return phases
