@@ -86,7 +86,7 @@ def spell(key: str, separator: str = "/") -> str:
     short = key.replace("/", separator).encode(errors="replace")[:_LONGEST_NAME]
     parts = re.sub(r"[^/\w.\- ]", "_", short.decode(errors="ignore")).split("/")
     name = "/".join(re.sub(r"^\.\.|^\.?$", lambda m: "_" * len(m[0] or "_"), p) for p in parts)
-    return name[:_LONGEST_NAME]
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "_"
 
 
 @dataclass
