@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint bench gpu clean
+.PHONY: demo test lint bench scorecard gpu clean
 
 demo: .venv/.installed
 	$(BIN)/truetally demo
@@ -20,6 +20,9 @@ lint: .venv/.installed-dev
 BENCH ?= $(filter-out benchmarks/timing.py,$(wildcard benchmarks/*.py))
 bench: .venv/.installed-dev
 	@for script in $(BENCH); do $(BIN)/python $$script || exit; done
+
+scorecard: .venv/.installed-dev
+	$(BIN)/python -m scorecard
 
 # Every check that needs a GPU, with whichever Python has a CUDA build of torch.
 gpu:

@@ -18,8 +18,11 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "truetally"])
 
 
-def on_ranks(world_size, function, *args, timeout=120):
-    """Return `[function(rank, *args) for each rank]`. A rank that raises or hangs fails."""
+def on_ranks(world_size, function, *args, timeout=120, dying=()):
+    """Return `[function(rank, *args) for each rank]`. A rank that raises or hangs fails.
+
+    `dying` lists the ranks that are meant to be killed. Their result is `None`.
+    """
     module = sys.modules[function.__module__]
     cloudpickle.register_pickle_by_value(module)
     try:
@@ -28,7 +31,7 @@ def on_ranks(world_size, function, *args, timeout=120):
         cloudpickle.unregister_pickle_by_value(module)
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            _CONTEXT.Process(target=_run, args=(rank, world_size, job, folder))
+            _CONTEXT.Process(target=_run, args=(rank, world_size, job, folder, dying))
             for rank in range(world_size)
         ]
         for process in processes:
@@ -47,11 +50,11 @@ def on_ranks(world_size, function, *args, timeout=120):
     errors = [f"rank {rank}: {error}" for rank, (_, error) in enumerate(outcomes) if error]
     assert not errors, "\n".join(errors)
     assert not hung, f"ranks {hung} hung"
-    assert all(process.exitcode == 0 for process in processes), "a rank crashed"
+    assert [rank for rank, p in enumerate(processes) if p.exitcode] == list(dying), "a rank crashed"
     return [result for result, _ in outcomes]
 
 
-def _run(rank, world_size, job, folder):
+def _run(rank, world_size, job, folder, dying):
     import torch
     import torch.distributed as dist
 
@@ -74,11 +77,11 @@ def _run(rank, world_size, job, folder):
         outcome = None, traceback.format_exc()
     Path(folder, str(rank)).write_bytes(cloudpickle.dumps(outcome))
     if outcome[1] is None and dist.is_initialized():
-        _wait_for_peers(folder, world_size)
+        _wait_for_peers(folder, set(range(world_size)) - set(dying))
     os._exit(0)
 
 
-def _wait_for_peers(folder, world_size):
+def _wait_for_peers(folder, peers):
     # Leaving closes this rank's sockets, which a slower peer may still be reading.
-    while not all(Path(folder, str(rank)).exists() for rank in range(world_size)):
+    while not all(Path(folder, str(rank)).exists() for rank in peers):
         time.sleep(0.01)

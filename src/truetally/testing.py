@@ -76,5 +76,5 @@ def _through_log(state: State) -> State:
 
 
 def _through_exchange(state: State) -> State:
-    message = wire.Message({("state", ""): state}, NO_TIME, 0, "", "")
+    message = wire.Message({("state", ""): state}, NO_TIME)
     return wire.unpack(wire.pack(message)).states["state", ""]

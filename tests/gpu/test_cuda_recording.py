@@ -68,6 +68,51 @@ def test_a_flush_over_nccl_is_one_collective(tmp_path):
         dist.destroy_process_group()
 
 
+def test_a_background_flush_beside_nccl_and_on_a_side_stream(tmp_path):
+    dist.init_process_group("nccl", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with tt.Tally(sinks=[]) as tally, torch.cuda.stream(torch.cuda.Stream()):
+            futures = []
+            for step in range(10):
+                torch.cuda._sleep(50_000_000)  # so that the value below is not there yet
+                tally.sum("n", torch.full((), step, device="cuda"))
+                futures.append(tally.flush_async(step))
+        assert [future.result()["n"] for future in futures] == list(range(10))
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_step_with_a_loss_scaler_never_waits(mode):
+    model, tally = torch.nn.Linear(8, 1).cuda(), tt.Tally(sinks=[])
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    scaler, losses = torch.amp.GradScaler(), []
+
+    @torch.compile(fullgraph=True, mode=mode)
+    def forward(x):
+        loss = model(x).square().mean()
+        tally.loss("loss", loss, weight=len(x))
+        return loss
+
+    try:
+        for step, x in enumerate(torch.randn(6, 4, 8, device="cuda")):
+            torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
+            optimizer.zero_grad()
+            loss = forward(x)
+            losses.append(loss.detach().clone())
+            scaler.scale(loss * (math.inf if step == 4 else 1e-3)).backward()
+            scaler.step(optimizer)
+            tt.health.record_step(tally, optimizer, scaler=scaler)
+            tt.speed.record_memory(tally)
+            scaler.update()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    report = tally.flush(6)
+    assert report["loss"] == pytest.approx(torch.stack(losses).double().mean().item(), rel=1e-12)
+    assert report["skipped"] == 1 and math.isfinite(report["grad_norm"])
+    assert 0 < report["memory/allocated"] <= report["memory/reserved"]
+
+
 def test_mfu_uses_this_cards_peak_or_says_that_it_has_none():
     torch.zeros(1, device="cuda")
     ticks = iter([0.0, 1.0])

@@ -12,6 +12,7 @@ from devices import Clock, remote
 from ranks import on_ranks
 
 import truetally as tt
+from truetally.recording import topology
 
 
 def dummy_batch(tally, rank):
@@ -143,7 +144,9 @@ CASES = [
 ]
 
 
-def run_cases(rank):
+def run_cases(rank, in_two_levels):
+    if in_two_levels:
+        topology.FLAT_AT_MOST = 1
     outcomes = {}
     for case in CASES:
         tally = tt.Tally(sinks=[])
@@ -152,9 +155,9 @@ def run_cases(rank):
     return outcomes
 
 
-@pytest.fixture(scope="module", params=[2, 3, 5])
+@pytest.fixture(scope="module", params=["2", "3", "5", "5 in two levels"])
 def world(request):
-    return on_ranks(request.param, run_cases)
+    return on_ranks(int(request.param[0]), run_cases, "levels" in request.param)
 
 
 @pytest.mark.parametrize("case", [case.__name__ for case in CASES])

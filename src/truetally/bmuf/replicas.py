@@ -37,7 +37,7 @@ class Replicas:
         listing = json.dumps([[*key, list(value.shape)] for key, value in own.items()])
         holders = Counter(
             (index, name, tuple(shape))
-            for data in Exchange(self._group, None, True, None).gather(listing.encode())
+            for data in Exchange(self._group).gather(listing.encode())
             for index, name, shape in json.loads(data)
         )
         entries = sorted(holders)

@@ -37,6 +37,12 @@ class Buffer:
     def __bool__(self) -> bool:
         return bool(self.numbers or self._copies or self._deferred) or self._state is not None
 
+    def append(self, observation: Any) -> None:
+        """Take a number, or for a paired kind a pair of them."""
+        self.numbers.append(observation)
+        if len(self.numbers) >= FOLD_AT:
+            self.fold()
+
     def fold(self) -> None:
         """Reduce the waiting numbers."""
         with self._lock:
@@ -56,10 +62,13 @@ class Buffer:
     def observe(self, batch: Batch) -> None:
         """Take arrays, or anything that lies on a device."""
         tensors = [part for part in batch.parts() if is_tensor(part)]
-        if not tensors:
+        plain = batch.mask is None and batch.ids is None and not any(map(shape_of, batch.parts()))
+        if plain and not tensors:
+            self.append(self.kind.observation(batch))
+        elif not tensors:
             reduce = self.kind.of_arrays
             self.add(reduce(batch) if batch.ids is None else host.grouped(reduce, batch))
-        elif batch.mask is None and batch.ids is None and not any(map(shape_of, batch.parts())):
+        elif plain:
             from truetally.recording.device.copies import keep
 
             pair = keep(batch.values), keep(batch.weights)
@@ -91,7 +100,11 @@ class Buffer:
             self.fold()
             state, copies, deferred = self._take_rest()
         waiting = list(deferred.values())
-        waiting += (self._columns(lane, pairs) for lane, pairs in copies.items())
+        for lane, pairs in copies.items():
+            from truetally.recording.device.transfer import wait_for
+
+            wait_for(next(part.device for part in pairs[0] if is_tensor(part)))
+            waiting.append(self._columns(lane, pairs))
         return state, waiting
 
     def _queue(self, lane: Lane, pairs: list[tuple[Any, Any]]) -> None:

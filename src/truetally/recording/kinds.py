@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from truetally.recording import host
+from truetally.recording import host, peaks
 from truetally.recording.deferred import Deferred
 from truetally.recording.operands import Batch
 from truetally.recording.partials import Latest
@@ -29,6 +29,13 @@ class Kind:
     paired: bool = False  # an observation is (total, weight), not a bare number
     discardable: bool = True  # a discarded step takes it along
     replicated: bool = True  # the Tally's `replicated_dims` apply to it
+
+    def observation(self, batch: Batch) -> Any:
+        """Return a batch of host scalars as `of_numbers` takes it."""
+        if not self.paired:
+            return batch.values
+        as_given = batch.summed or self is LAST
+        return batch.values if as_given else batch.values * batch.weights, batch.weights
 
 
 # The device modules import torch, so they load only when a tensor calls for them.
@@ -74,7 +81,8 @@ def _rate(state: Sum, phase: str, _: None) -> Rate:
     return Rate(state.total, state.carry, state.nonfinite, state.nonfinite_total, phase)
 
 
-def _flops(state: Sum, phase: str, peak: float | str) -> Flops:
+def _flops(state: Sum, phase: str, peak_or_dtype: float | str) -> Flops:
+    peak = peaks.current(peak_or_dtype) if isinstance(peak_or_dtype, str) else peak_or_dtype
     flops = Flops(*_rate(state, phase, None).fields())
     if isinstance(peak, str):
         return dataclasses.replace(flops, no_peak=peak)
@@ -95,6 +103,8 @@ MIN = _extreme(Min)
 MAX = _extreme(Max)
 LAST = Kind("last", Latest.of, host.latest, _newest, _last, True, False, False)
 DISTRIBUTION = Kind("distribution", _distribution, host.distribution, _histogram)
+
+BY_NAME = {k.name: k for k in (MEAN, LOSS, NORM, SUM, RATE, FLOPS, MIN, MAX, LAST, DISTRIBUTION)}
 
 
 def _ready_made(_: Any) -> Any:

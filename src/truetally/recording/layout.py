@@ -75,6 +75,12 @@ class Layout:
         return f"{min(ranks)}-{max(ranks)}" if len(ranks) > 1 else ALONE
 
 
+def lies_within(replicas: str, lowest: int, highest: int) -> bool:
+    """Tell whether a set of replicas is known to have no rank outside these."""
+    first, _, last = replicas.partition("-")
+    return first.isdigit() and lowest <= int(first) and int(last) <= highest
+
+
 def _spread(ranks: set[int], mesh: "DeviceMesh", axes: list[int]) -> set[int]:
     """Return the ranks that differ from one of `ranks` only along these axes."""
     grid = np.array(mesh.mesh.tolist())

@@ -28,7 +28,7 @@ def lockstep(
     >>> list(lockstep("ab"))
     [('a', False), ('b', False)]
     """
-    exchange = Exchange(group, None, True, None)
+    exchange = Exchange(group)
     if exchange.world_size == 1:
         yield from ((batch, False) for batch in loader)
         return
@@ -49,7 +49,7 @@ def lockstep(
             return
         if _EMPTY in answers:
             # The loan has an exchange of its own, so that later answers stay small.
-            borrowed = _borrow(Exchange(group, None, True, None), answers.index(_BATCH), batch)
+            borrowed = _borrow(Exchange(group), answers.index(_BATCH), batch)
             spare = borrowed if own == _EMPTY else spare
         if batch is _NOTHING:
             yield spare, True

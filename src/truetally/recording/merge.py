@@ -1,8 +1,10 @@
-"""Merges the ranks' windows by key name. Every rank does so in rank order, to the same bits."""
+"""Merges the ranks' windows by key name. It goes in rank order, so all get the same bits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
+from truetally.recording.layout import ALONE
+from truetally.recording.window import Slot
 from truetally.recording.wire import Message
 from truetally.report import Report
 from truetally.states import Elapsed, Invalid, State
@@ -11,47 +13,70 @@ from truetally.states.invalid import across_ranks
 _RANKS_NAMED = 8
 
 
-def merge(messages: Sequence[Message]) -> Report:
-    """Return the report of all ranks, in which each set of replicas counts once."""
-    states: dict[str, State] = {}
-    counted = set()
+def merge(messages: Sequence[Message], goes_on: Callable[[str], bool] | None = None) -> Message:
+    """Return one message for all these ranks, in which each set of replicas counts once.
+
+    `goes_on(replicas)` says that a set has further members elsewhere, so its state stays apart.
+    """
+    states: dict[Slot, State] = {}
+    counted: dict[Slot, type] = {}
     spoiled = set()
     for message in messages:
         for slot, state in message.states.items():
-            name, replicas = slot
-            earlier = states.get(name)
-            if earlier is not None and type(earlier) is not type(state):
-                spoiled.add(name)
-            if replicas:
+            if slot[1]:
                 if slot in counted:
+                    if counted[slot] is not type(state):
+                        spoiled.add(slot[0])
                     continue
-                counted.add(slot)
-            merged = states[name] = state if earlier is None else across_ranks(earlier, state)
+                counted[slot] = type(state)
+                if not (goes_on and goes_on(slot[1])):
+                    slot = slot[0], ALONE
+            earlier = states.get(slot)
+            merged = states[slot] = state if earlier is None else across_ranks(earlier, state)
             if type(merged) is Invalid:
-                spoiled.add(name)
-    if len(messages) > 1:
-        states.update({name: _blame(name, states[name], messages) for name in spoiled})
-    elapsed = reduce(Elapsed.merge, [message.elapsed for message in messages])
-    step = max([message.step for message in messages])
-    return Report(states, step=step, elapsed=elapsed.on_ranks(len(messages)))
+                spoiled.add(slot[0])
+    if len(messages) == 1:
+        return messages[0]._replace(states=states) if counted else messages[0]
+    for name in spoiled:
+        states[name, ALONE] = _blame(name, states.get((name, ALONE)), messages)
+    return join(messages, states)
 
 
-def _blame(name: str, merged: State, messages: Sequence[Message]) -> State:
+def join(messages: Sequence[Message], states: dict[Slot, State]) -> Message:
+    """Return a message with these states, and everything else merged from `messages`."""
+    return messages[0]._replace(
+        states=states,
+        elapsed=reduce(Elapsed.merge, [message.elapsed for message in messages]),
+        step=max([message.step for message in messages]),
+        last=messages[-1].last,
+        error=next((message.error for message in messages if message.error), ""),
+    )
+
+
+def as_report(merged: Message) -> Report:
+    """Return the report of a message that `merge` has finished with."""
+    states = {name: state for (name, _), state in merged.states.items()}
+    elapsed = merged.elapsed.on_ranks(merged.last - merged.first + 1)
+    return Report(states, step=merged.step, elapsed=elapsed)
+
+
+def _blame(name: str, merged: State | None, messages: Sequence[Message]) -> Invalid:
     """Say which ranks spoiled a key, and how."""
-    ranks: dict[str, list[int]] = {}
-    for rank, message in enumerate(messages):
-        for (key, _), state in message.states.items():
-            if key == name and isinstance(state, Invalid):
-                return Invalid(f"on rank {rank}, {state.reason}")
-            if key == name:
-                settings = "".join(f" {s}={getattr(state, s)!r}" for s in state.settings)
-                ranks.setdefault(state.kind + settings, []).append(rank)
-    if len(ranks) == 1:
+    sides: dict[str, list[str]] = {}
+    for message in messages:
+        alone = message.first == message.last
+        ranks = f"{message.first}" if alone else f"within {message.first}-{message.last}"
+        for state in (state for slot, state in message.states.items() if slot[0] == name):
+            if isinstance(state, Invalid):
+                return Invalid(f"on rank {ranks}, {state.reason}") if alone else state
+            settings = "".join(f" {s}={getattr(state, s)!r}" for s in state.settings)
+            sides.setdefault(state.kind + settings, []).append(ranks)
+    if len(sides) == 1 and isinstance(merged, Invalid):
         return merged
-    sides = "; ".join(f"{kind} on {_listed(some)}" for kind, some in ranks.items())
-    return Invalid(f"ranks record it differently: {sides}")
+    listed = "; ".join(f"{kind} on {_listed(some)}" for kind, some in sides.items())
+    return Invalid(f"ranks record it differently: {listed}")
 
 
-def _listed(ranks: list[int]) -> str:
+def _listed(ranks: list[str]) -> str:
     more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_RANKS_NAMED]))}{more}"
+    return f"rank{'s' * (len(ranks) > 1 or not ranks[0].isdigit())} {', '.join(ranks[:_RANKS_NAMED])}{more}"

@@ -1,5 +1,6 @@
 """Holds each name to one kind for the life of a Tally."""
 
+from truetally import limits
 from truetally.recording.deferred import Deferred
 from truetally.states import State
 
@@ -13,6 +14,8 @@ class Names:
 
     def claim(self, key: str, kind: str) -> None:
         """Note that `key` has this kind, or raise if it has another."""
+        if key not in self._kinds:
+            self._check_limits(key)
         known = self._kinds.setdefault(key, kind)
         if known != kind:
             raise TypeError(
@@ -25,3 +28,15 @@ class Names:
         self.claim(key, f"add({state.kind})")
         if isinstance(state, State) and state.settings:
             self._examples.setdefault(key, state).check_mergeable(state)
+
+    def _check_limits(self, key: str) -> None:
+        if len(key) > limits.KEY_LENGTH:
+            raise ValueError(
+                f"the name {key[:40]!r}... has {len(key):,} characters, and the limit is "
+                f"{limits.KEY_LENGTH:,}"
+            )
+        if len(self._kinds) >= limits.KEYS:
+            raise ValueError(
+                f"{key!r} is one more than the {limits.KEYS:,} names that a Tally may have; "
+                "is a step or a sample's id part of the name?"
+            )

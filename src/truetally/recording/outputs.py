@@ -27,6 +27,11 @@ class Outputs:
         if self._log is None and self._run_dir is not None:
             self._log = LogWriter(self._run_dir)
 
+    def claim(self) -> None:
+        """Become the folder's one writer, or raise `InputError`."""
+        if self._log is not None:
+            self._log.claim()
+
     def write(self, report: Report, before: Position, after: Position, resumed: int | None) -> None:
         """Write one window. `resumed` is the step of a checkpoint loaded since the last one."""
         if self._log is not None:

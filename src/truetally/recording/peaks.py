@@ -47,14 +47,20 @@ def peak_flops(device_name: str, dtype: Any = "bf16") -> float | None:
     >>> peak_flops("NVIDIA H100 80GB HBM3") / 1e12, peak_flops("Tesla T4", "bf16")
     (989.5, None)
     """
-    column = _DTYPES.get(str(dtype).removeprefix("torch."))
-    if column is None:
-        raise ValueError(f"no peak is known for the dtype {dtype}; choose from {_COLUMNS}")
+    column = dtype_name(dtype)
     for pattern, row in _PEAKS.items():
         if re.fullmatch(rf"(NVIDIA |Tesla |AMD )?({pattern})", device_name):
             teraflops = row[_COLUMNS.index(column)]
             return None if teraflops is None else teraflops * 1e12
     return None
+
+
+def dtype_name(dtype: Any) -> str:
+    """Return the table's name for a torch dtype, or for any of its usual names."""
+    name = f"{dtype}".replace("torch.", "")
+    if name not in _DTYPES:
+        raise ValueError(f"no peak is known for the dtype {dtype}; choose from {_COLUMNS}")
+    return _DTYPES[name]
 
 
 def current(dtype: Any) -> float | str:

@@ -1,25 +1,21 @@
 """The calls that record. None communicates, waits for a device or keeps an autograd graph."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from truetally.recording import kinds, peaks
-from truetally.recording.buffer import FOLD_AT
 from truetally.recording.deferred import Deferred
+from truetally.recording.intake import Intake, Labels
 from truetally.recording.kinds import LOSS, MEAN, Kind
-from truetally.recording.layout import Layout, Replicated
+from truetally.recording.layout import Replicated
 from truetally.recording.norms import sum_of_squares
-from truetally.recording.operands import SCALARS, is_tensor, operand, scalar, shape_of
-from truetally.recording.scopes import Scopes
+from truetally.recording.operands import shape_of
 from truetally.states import State, Timer, codec
 
-Labels = Sequence[object] | None
 
-
-class Recorder(Scopes):
+class Recorder(Intake):
     """The recording half of a `Tally`.
 
     Values may be Python or NumPy numbers, arrays, or tensors of any real dtype on any device.
@@ -27,10 +23,6 @@ class Recorder(Scopes):
     `labels`, which adds `name/<label>`. `replicated` names the mesh dimensions along which ranks
     hold the same data, or is `True` for all ranks.
     """
-
-    def __init__(self, layout: Layout, clock: Callable[[], float]) -> None:
-        super().__init__(layout, clock)
-        self._stamps = itertools.count()
 
     @property
     def rank(self) -> int:
@@ -107,22 +99,15 @@ class Recorder(Scopes):
 
     def min(self, name: str, value: Any, *, mask: Any = None) -> None:
         """Record towards the smallest value on any rank."""
-        self._count(kinds.MIN, name, value, mask, None)
+        self._count(kinds.MIN, name, value, mask)
 
     def max(self, name: str, value: Any, *, mask: Any = None) -> None:
         """Record towards the largest value on any rank."""
-        self._count(kinds.MAX, name, value, mask, None)
+        self._count(kinds.MAX, name, value, mask)
 
     def last(self, name: str, value: Any) -> None:
         """Record a value that replaces earlier ones, such as the learning rate."""
-        value = scalar(value)
-        if type(value) is float or type(value) is int:
-            self._append(kinds.LAST, name, (value, next(self._stamps)))
-            return
-        shape = shape_of(operand(value, "value"))
-        if math.prod(shape) != 1:
-            raise ValueError(f"last({name!r}) takes one number, not an array of shape {shape}")
-        self._observe(kinds.LAST, name, value, next(self._stamps))
+        self._count(kinds.LAST, name, value)
 
     def rate(
         self, name: str, amount: Any, *, mask: Any = None, replicated: Replicated = None
@@ -144,7 +129,7 @@ class Recorder(Scopes):
         """
         if peak is not None and not 0 < peak < math.inf:
             raise ValueError(f"peak is one device's FLOP/s, so it is above 0, not {peak!r}")
-        option = peaks.current(dtype) if peak is None else float(peak)
+        option = peaks.dtype_name(dtype) if peak is None else float(peak)
         self._observe(kinds.FLOPS, "flops", amount, replicated=replicated, option=option)
 
     def norm(self, name: str, shard: Any, *, replicated: Replicated = None) -> None:
@@ -152,15 +137,19 @@ class Recorder(Scopes):
 
         Call it once a step on every rank. `None` entries, as of unused parameters, are skipped.
         """
-        whole = is_tensor(shard) or hasattr(shard, "shape") or not isinstance(shard, Iterable)
-        sets: dict[str, list[Any]] = {}
-        for part in [shard] if whole else shard:
-            if part is not None:
-                sets.setdefault(self._layout.replicas(replicated, False, [part]), []).append(part)
-        if self._paused:
+        whole = hasattr(shard, "shape") or not isinstance(shard, Iterable)
+        parts = [part for part in ([shard] if whole else shard) if part is not None]
+        if self._is_traced():
+            squares = sum(part.detach().double().square().sum() for part in parts)
+            self._observe(kinds.NORM, name, squares, replicated=replicated)
             return
-        for replicas, parts in (sets or {"": []}).items():
-            self._observe(kinds.NORM, name, sum_of_squares(parts), replicas=replicas)
+        if self._is_muted():
+            return
+        sets: dict[str, list[Any]] = {}
+        for part in parts:
+            sets.setdefault(self._layout.replicas(replicated, False, [part]), []).append(part)
+        for replicas, alike in (sets or {"": []}).items():
+            self._observe(kinds.NORM, name, sum_of_squares(alike), replicas=replicas)
 
     def distribution(
         self, name: str, values: Any, *, mask: Any = None, replicated: Replicated = None
@@ -171,7 +160,7 @@ class Recorder(Scopes):
     @contextmanager
     def timer(self, name: str) -> Iterator[None]:
         """Time a block on the host, with the readings `slowest_rank` and `slowest`."""
-        buffer = None if self._paused else self._buffer(kinds.TIMER, name)
+        buffer = None if self._is_muted() else self._buffer(kinds.TIMER, name)
         start = self._clock.now()
         try:
             yield
@@ -179,14 +168,19 @@ class Recorder(Scopes):
             if buffer is not None:
                 buffer.add(Timer({self.rank: (float(self._clock.now() - start), 1)}))
 
-    def add(self, name: str, state: State | Deferred, *, replicated: Replicated = None) -> None:
-        """Record any state: text, numerics, or a kind of your own."""
-        if self._paused:
+    def add(
+        self, name: str, state: State | Deferred, *, replicated: Replicated = None, of: Any = None
+    ) -> None:
+        """Record any state: text, numerics, or a kind of your own.
+
+        If it describes a DTensor's local shard, pass the DTensor as `of`, and its placements apply.
+        """
+        if self._is_muted():
             return
         if not isinstance(state, Deferred):
             state = codec.snapshot(state)
         self._names.claim_state(self._key(name), state)
-        replicas = self._layout.replicas(replicated, True, ())
+        replicas = self._layout.replicas(replicated, True, (of,))
         self._buffer_at(kinds.STATE, name, replicas).add(state)
 
     def _weigh(
@@ -206,44 +200,3 @@ class Recorder(Scopes):
         summed = value is None
         value = total if summed else value
         self._observe(kind, name, value, weight, mask, replicated, by, labels, summed)
-
-    def _weigh_numbers(self, kind: Kind, name: str, value: Any, weight: Any, total: Any) -> bool:
-        """Record a pair of host scalars, or return `False`. Every call saved here is a tenth of
-        the cost of recording, which is why `scalar` and `_append` are spelled out.
-        """
-        number = value if total is None else total if value is None else None
-        if type(number) is not float:
-            number = SCALARS.get(type(number), scalar)(number)
-            if type(number) is not float and type(number) is not int:
-                return False
-        if type(weight) is not int:
-            weight = SCALARS.get(type(weight), scalar)(weight)
-            if type(weight) is not int and type(weight) is not float:
-                return False
-        if weight < 0:
-            return False
-        pair = number * weight if total is None else number, weight
-        buffer = self._route.get(name)
-        if buffer is not None and buffer.kind is kind and len(buffer.numbers) < FOLD_AT:
-            buffer.numbers.append(pair)
-        else:
-            self._append(kind, name, pair)
-        return True
-
-    def _count(self, kind: Kind, name: str, value: Any, mask: Any, replicated: Replicated) -> None:
-        value = value if type(value) is float else scalar(value)
-        if type(value) in (float, int) and mask is None and replicated is None:
-            self._append(kind, name, value)
-        else:
-            self._observe(kind, name, value, 1, mask, replicated)
-
-    def _append(self, kind: Kind, name: str, observation: Any) -> None:
-        buffer = self._route.get(name)
-        if buffer is None or buffer.kind is not kind:
-            if self._paused:
-                return
-            buffer = self._buffer(kind, name)
-        numbers = buffer.numbers
-        numbers.append(observation)
-        if len(numbers) >= FOLD_AT:
-            buffer.fold()

@@ -1,18 +1,17 @@
 """The blocks that decide where an observation goes: `phase`, `step` and `paused`."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from truetally.recording import operands
+from truetally.errors import warn
 from truetally.recording.buffer import Buffer
 from truetally.recording.clock import Clock
-from truetally.recording.host import NEGATIVE_WEIGHT
 from truetally.recording.kinds import Kind
-from truetally.recording.layout import Layout, Replicated
+from truetally.recording.layout import Layout
 from truetally.recording.names import Names
 from truetally.recording.steps import Step, StepBook, steps_key
-from truetally.recording.window import Address, Window
+from truetally.recording.window import Address
 
 
 class Scopes:
@@ -24,8 +23,8 @@ class Scopes:
         self._layout = layout
         self._clock = Clock(clock)
         self._names = Names()
-        self._window = Window()
-        self._steps = StepBook(self._window)
+        self._steps = StepBook()
+        self._inherited: list[StepBook] = []  # from the processes that forked this one
         self._paused = 0
         self._in_step = False
         self._closed = False
@@ -84,6 +83,13 @@ class Scopes:
             self._reroute()
             self._steps.end(step, phase)
 
+    def _start_anew(self) -> None:
+        """In a forked child, set the parent's observations aside, with any locks held on them."""
+        # They are kept, because freeing a CUDA tensor in a forked child can crash it.
+        self._inherited.append(self._steps)
+        self._steps, self._routes = StepBook(), {}
+        self._reroute()
+
     def _reroute(self) -> None:
         if self._paused or self._closed:
             self._route: dict[str, Buffer] = {}
@@ -117,61 +123,13 @@ class Scopes:
     ) -> Buffer:
         if self._closed:
             raise RuntimeError("this Tally is closed")
-        window = self._steps.staged if self._in_step and kind.discardable else self._window
+        if self._inherited and _in_loader_worker():
+            warn("what a DataLoader worker records stays in that worker; return it with the batch")
+        window = self._steps.staged if self._in_step and kind.discardable else self._steps.window
         address = Address(self._key(name), replicas, labels, option)
         return window.buffer(address, kind, self._clock.phase)
 
-    def _observe(
-        self,
-        kind: Kind,
-        name: str,
-        value: Any,
-        weight: Any = 1,
-        mask: Any = None,
-        replicated: Replicated = None,
-        by: Any = None,
-        labels: Sequence[object] | None = None,
-        summed: bool = False,
-        *,
-        option: Hashable = None,
-        replicas: str | None = None,
-    ) -> None:
-        """Record anything that is more than a plain number."""
-        if self._paused:
-            return
-        key = self._key(name)
-        try:
-            names = _labels(by, labels)
-            if replicas is None:
-                replicas = self._layout.replicas(
-                    replicated, kind.replicated, (value, weight, mask, by)
-                )
-            batch = operands.batch(value, weight, mask, by, len(names), summed)
-            if mask is None and _is_negative(batch.weights):
-                raise ValueError(NEGATIVE_WEIGHT)
-            for claimed in (key, *(f"{key}/{label}" for label in names)):
-                self._names.claim(claimed, f"{kind.name}()")
-            if names:
-                self._buffer_at(kind, name, replicas, names).observe(batch)
-                batch.ids = None
-            self._buffer_at(kind, name, replicas, option=option).observe(batch)
-        except (TypeError, ValueError) as error:
-            plain = TypeError if isinstance(error, TypeError) else ValueError
-            raise plain(f"{kind.name}({name!r}): {error}") from None
 
-
-def _is_negative(weights: Any) -> bool:
-    if operands.is_tensor(weights):
-        return False
-    return bool((weights < 0).any() if operands.shape_of(weights) else weights < 0)
-
-
-def _labels(by: Any, labels: Sequence[object] | None) -> tuple[str, ...]:
-    if by is None and labels is None:
-        return ()
-    if by is None or labels is None or isinstance(labels, str) or not len(labels):
-        raise TypeError("by= and labels= go together: an id for each element, a label for each id")
-    names = tuple(map(str, labels))
-    if len(set(names)) < len(names):
-        raise ValueError(f"the labels must differ, but they are {list(names)}")
-    return names
+def _in_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None

@@ -46,11 +46,11 @@ class _Ended:
 
 
 class StepBook:
-    """Counts steps, and sends each one's observations to the window or to the bin."""
+    """Holds the window, counts steps, and sends each one's observations there or to the bin."""
 
-    def __init__(self, window: Window) -> None:
+    def __init__(self) -> None:
         self.staged = Window()
-        self._window = window
+        self.window = Window()
         self._bin = Window()
         self._counts: dict[str, int] = {}
         self._discards: dict[str, dict[str, list[tuple[int, int]]]] = {}
@@ -70,14 +70,29 @@ class StepBook:
         if len(self._undecided) >= UNDECIDED_AT_MOST:
             self._turn_over()
 
+    def detach(self) -> "StepBook":
+        """Move all but the running step into a new book, without waiting for a device."""
+        book = StepBook()
+        book.window.absorb(self.window)
+        for name in ("_bin", "_counts", "_discards", "_undecided", "_asked"):
+            fresh = getattr(book, name)
+            setattr(book, name, getattr(self, name))
+            setattr(self, name, fresh)
+        return book
+
     def drain(self) -> list[tuple[Slot, State]]:
-        """Settle every ended step. Return the counts, and what discarded steps leave behind."""
+        """Settle every ended step, and empty the window into states. This waits for devices."""
         if not self._counts:
-            return []
+            return self.window.drain()
+        if self._undecided:
+            from truetally.recording.device.transfer import wait_for
+
+            wait_for(self._undecided[-1].step.conditions[0][1].device)
         while self._undecided or self._asked[0]:
             self._turn_over()
         left = ((slot, state.discarded()) for slot, state in self._bin.drain())
-        drained = [(slot, state) for slot, state in left if state and state != state.empty()]
+        drained = self.window.drain()
+        drained += [(slot, state) for slot, state in left if state and state != state.empty()]
         for phase, count in self._counts.items():
             discards = {why: union(spans) for why, spans in self._discards.get(phase, {}).items()}
             drained.append(((steps_key(phase), ""), Steps(count, discards, phase)))
@@ -97,7 +112,7 @@ class StepBook:
         self._asked, self._undecided = (self._undecided, send_for(flags)), []
 
     def _settle(self, ended: _Ended) -> None:
-        (self._bin if ended.step.reasons else self._window).absorb(ended.observations)
+        (self._bin if ended.step.reasons else self.window).absorb(ended.observations)
         for reason in ended.step.reasons:
             spans = self._discards.setdefault(ended.phase, {}).setdefault(reason, [])
             start = spans.pop()[0] if spans and spans[-1][1] == ended.index else ended.index

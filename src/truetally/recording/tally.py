@@ -1,30 +1,24 @@
 """The Tally: closes windows, merges ranks and keeps the totals."""
 
-import operator
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from concurrent.futures import Future
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from typing_extensions import Self
 
-from truetally.errors import ExchangeError, warn
-from truetally.recording import wire
+from truetally.errors import warn
+from truetally.recording.background import Background
 from truetally.recording.exchange import Exchange
-from truetally.recording.history import History
 from truetally.recording.layout import Layout
-from truetally.recording.merge import merge
+from truetally.recording.ledger import Ledger
 from truetally.recording.outputs import Outputs
 from truetally.recording.recorder import Recorder
-from truetally.recording.window import Slot
+from truetally.recording.topology import Topologies
 from truetally.report import Formula, Report, derive
-from truetally.runlog import Position
-from truetally.runlog.writer import new_id
-from truetally.states import Invalid, State
-from truetally.states.elapsed import NO_TIME
-from truetally.states.invalid import across_windows
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -61,18 +55,17 @@ class Tally(Recorder):
     ) -> None:
         self._exchange = Exchange(group, mesh, distributed, timeout)
         super().__init__(Layout(mesh, replicated_dims), clock)
-        self._outputs = Outputs(run_dir, sinks)
-        self._history = History()
-        self._branch = new_id()
-        self._resumed: int | None = None
-        self._unlogged = False  # share() has put something in the open window
-        # Out of the buffers, but not yet merged with the other ranks:
-        self._states: dict[Slot, State] = {}
-        self._elapsed = NO_TIME
-        self._formulas: dict[str, Formula] = {}
-        self._warned: set[str] = set()
+        self._topologies = Topologies(self._exchange)
+        self._ledger = Ledger(Outputs(run_dir, sinks))
+        self._background = Background()
+        self._owner: int | None = None  # the process that has joined ranks or flushed with it
         if self.rank == 0:
-            self._outputs.open()
+            self._ledger.outputs.open()
+        if self._exchange.joined:
+            self._take_charge()
+            if self.rank == 0:
+                self._ledger.outputs.claim()
+        _TALLIES.add(self)
 
     @property
     def rank(self) -> int:
@@ -89,74 +82,87 @@ class Tally(Recorder):
         if not callable(fn):
             raise TypeError(f"derive({name!r}) takes a function of the report")
         self._names.claim(self._key(name), "derive()")
-        self._formulas[self._key(name)] = fn
+        self._settled().formulas[self._key(name)] = fn
 
     def flush(self, step: int) -> Report:
         """Close the window, merge all ranks, and write the log and the sinks.
 
         Every rank must call this, and each gets the same report, at the highest of their steps.
         """
-        return self._close_window(*self._merge_ranks(step))
+        rank = self.rank
+        return self._ledger.close_window(self._merge_ranks(rank, step), rank)
+
+    def flush_async(self, step: int) -> "Future[Report]":
+        """Flush on a thread and a CPU process group of the Tally's own, and return at once.
+
+        Every rank must call this where the others do. It waits only if four earlier ones have yet
+        to finish. An error goes to the future, and is raised by the next flush or by `close`.
+        """
+        self._take_charge()
+        self._background.make_room()
+        topology, rank = self._topologies.choose(in_background=True), self.rank
+        ledger, observations, elapsed = self._ledger, self._steps.detach(), self._clock.take()
+
+        def flush() -> Report:
+            ledger.hold(observations.drain(), elapsed)
+            return ledger.close_window(ledger.merge_ranks(topology, rank, step), rank)
+
+        return self._background.submit(flush)
 
     def share(self) -> None:
         """Merge the ranks' open windows without closing them. Every rank must call this."""
-        merged, self._history.position = self._merge_ranks(self._last_step)
-        self._history.shared = self._history.shared.then(merged)
-        self._unlogged |= bool(merged.states)
+        self._ledger.share(self._merge_ranks(self.rank, self._settled().last_step))
 
     def peek(self) -> Report:
         """Return this rank's open window, with anything shared or restored. Consumes nothing."""
-        return derive(self._history.shared.then(self._local()), self._formulas)
+        return derive(self._collected().open_window(), self._ledger.formulas)
 
     def total(self, window: str = "run") -> Report:
         """Return all flushes since the run began, or since `reset(window)`, merged."""
-        if window not in self._history.totals:
-            known = ", ".join(map(repr, self._history.totals))
+        totals = self._settled().history.totals
+        if window not in totals:
+            known = ", ".join(map(repr, totals))
             raise KeyError(f"there is no window {window!r}, only {known}; reset() starts one")
-        return derive(self._history.totals[window], self._formulas)
+        return derive(totals[window], self._ledger.formulas)
 
     def reset(self, window: str) -> None:
         """Start a named total, such as `"epoch"`, afresh. It takes in every later flush."""
         if not isinstance(window, str):
             raise TypeError(f"a window's name is a string, not {type(window).__name__}")
-        self._history.totals[window] = Report(step=self._last_step)
+        ledger = self._settled()
+        ledger.history.totals[window] = Report(step=ledger.last_step)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the totals and the open window. After `flush` or `share`, all ranks' are equal."""
-        local = self._local()
-        if not local.states:
-            return self._history.dump()
-        if self.world_size > 1:
+        if self._collected().holds_unshared and self.world_size > 1:
             warn(
                 f"state_dict() on rank {self.rank} lacks what other ranks have recorded since the "
                 "last flush; call share() on every rank first"
             )
-        return replace(self._history, shared=self._history.shared.then(local)).dump()
+        return self._ledger.dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go back to a saved state, on every rank. The next flush rewinds the log to it."""
-        self._history = History.load(state_dict)
-        self._collect()
-        self._states, self._elapsed, self._unlogged = {}, NO_TIME, False
-        self._branch, self._resumed = new_id(), self._last_step
+        self._collected().load(state_dict)
 
     def close(self) -> None:
         """Close the sinks. One process logs what is still pending; several ranks warn of it."""
-        if self._closed:
+        if self._closed or (self._inherited and self._owner != os.getpid()):
             return
         self._closed = True
         self._reroute()
+        self._background.stop()
+        ledger = self._collected()
         try:
-            local = self._local()
-            if (local.states or self._unlogged) and self.world_size == 1:
-                self._states, self._elapsed = {}, NO_TIME
-                self._close_window(local, self._history.position)
-            elif local.states or self._unlogged:
-                keys = ", ".join(self._history.shared.then(local).states)
+            if ledger.holds_unlogged and self.world_size == 1:
+                ledger.close_window(ledger.merge_ranks(None, 0, ledger.last_step), 0)
+            elif ledger.holds_unlogged:
+                keys = ", ".join(ledger.open_window().states)
                 warn(f"rank {self.rank} closed without logging {keys}; flush() on every rank first")
         finally:
             if self.rank == 0:
-                self._outputs.close()
+                ledger.outputs.close()
+            self._background.raise_error()
 
     def __enter__(self) -> Self:
         return self
@@ -164,89 +170,57 @@ class Tally(Recorder):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @property
-    def _last_step(self) -> int:
-        return self._history.totals["run"].step
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model that holds a Tally records in the same one."""
+        return self
 
-    def _collect(self) -> None:
-        """Move observations from the buffers, and time from the clock, to this rank's states."""
-        from_steps = self._steps.drain()
-        for slot, state in self._window.drain() + from_steps:
-            earlier = self._states.get(slot)
-            self._states[slot] = state if earlier is None else across_windows(earlier, state)
-        # Read last, so that waiting for a device's queued work counts in the window that queued it.
-        self._elapsed = self._elapsed.then(self._clock.take())
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Tally cannot be pickled: save its state_dict(), or make one in each process"
+        )
 
-    def _message(self, step: int) -> wire.Message:
-        self._collect()
-        run = self._history.position.run
-        return wire.Message(self._states, self._elapsed, step, run, self._branch)
+    def _settled(self) -> Ledger:
+        """Return the ledger, once no flush in the background is using it."""
+        self._background.finish()
+        return self._ledger
 
-    def _local(self) -> Report:
-        return merge([self._message(self._last_step)])
+    def _collected(self) -> Ledger:
+        """Return the ledger, with the buffers' observations and the clock's time moved into it."""
+        ledger = self._settled()
+        # The clock comes last, so that a device's queued work counts in the window that queued it.
+        ledger.hold(self._steps.drain(), self._clock.take())
+        return ledger
 
-    def _merge_ranks(self, step: int) -> tuple[Report, Position]:
-        """Merge the ranks' windows and empty this rank's, or raise and keep it."""
+    def _merge_ranks(self, rank: int, step: int) -> Report:
+        self._take_charge()
+        ledger = self._collected()
+        self._background.raise_error()
+        topology = self._topologies.choose(in_background=False)
+        merged = ledger.merge_ranks(topology, rank, step)
+        if topology is not None:
+            self._clock.skip()  # the wait for a slower rank is in that rank's window already
+        return merged
+
+    def _take_charge(self) -> None:
         if self._closed:
             raise RuntimeError("this Tally is closed")
-        if not self._exchange.joined:
-            messages = [self._message(_as_step(step))]
-        else:
-            try:
-                own = self._message(_as_step(step))
-                payload = wire.pack(own)
-            except Exception as error:
-                # The others are waiting in the collective, so join it to tell them.
-                failed = wire.Message({}, NO_TIME, 0, "", "", repr(error))
-                self._exchange.gather(wire.pack(failed))
-                raise
-            # Packing loses nothing, so a rank need not unpack what equals its own payload.
-            gathered = self._exchange.gather(payload)
-            messages = [own if data == payload else wire.unpack(data) for data in gathered]
-            for rank, message in enumerate(messages):
-                if message.error:
-                    raise ExchangeError(f"rank {rank} could not flush: {message.error}")
-            # Time spent waiting for a slower rank is in that rank's window already.
-            self._clock.skip()
-        merged = merge(messages)
-        self._states, self._elapsed = {}, NO_TIME
-        self._branch = messages[0].branch
-        position = self._history.position
-        return merged, position if position.window else Position(messages[0].run, self._branch)
+        self._owner = self._owner or os.getpid()
+        if self._inherited and self._owner != os.getpid():
+            raise RuntimeError("this Tally belongs to the process that forked this one")
 
-    def _close_window(self, merged: Report, before: Position) -> Report:
-        history = self._history
-        window = merged
-        if history.shared.states or history.shared.seconds:
-            window, history.shared = history.shared.then(merged), Report()
-        self._unlogged = False
-        history.totals = {name: total.then(window) for name, total in history.totals.items()}
-        history.position = Position(before.run, self._branch, before.window + 1)
-        report = derive(window, self._formulas)
-        resumed, self._resumed = self._resumed, None
-        if self.rank == 0:
-            self._outputs.write(report, before, history.position, resumed)
-        self._warn_of_misuse(window)
-        return report
-
-    def _warn_of_misuse(self, window: Report) -> None:
-        messages = [
-            f"{name!r} is undefined: {state.reason}"
-            for name, state in window.states.items()
-            if type(state) is Invalid
-        ]
-        messages += [
-            f"the metric {key!r} hides the reading of that name; rename it to see both"
-            for key in window.hidden_readings()
-        ]
-        for message in messages:
-            if message not in self._warned:
-                self._warned.add(message)
-                warn(message)
+    def _after_fork(self) -> None:
+        self._start_anew()
+        self._ledger.drop_own()
+        self._background = Background()
 
 
-def _as_step(step: Any) -> int:
-    try:
-        return operator.index(step)
-    except TypeError:
-        raise TypeError(f"flush(step) takes an integer, not {step!r}") from None
+_TALLIES: "weakref.WeakSet[Tally]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for tally in _TALLIES:
+        tally._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -40,10 +40,6 @@ class Window:
         for address, buffer in other._filled():
             self.buffer(address, buffer.kind, buffer.phase).absorb(buffer)
 
-    def clear(self) -> None:
-        """Drop every observation."""
-        Window().absorb(self)
-
     def drain(self) -> list[tuple[Slot, State]]:
         """Empty the buffers into states. This waits for any device that holds observations."""
         buffers = self._filled()

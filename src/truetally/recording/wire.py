@@ -4,21 +4,24 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from truetally import limits
 from truetally.recording.window import Slot
-from truetally.states import Elapsed, State, codec
+from truetally.states import Elapsed, Invalid, State, codec
 from truetally.states.state import KINDS
 
 _BIG_INTEGER = 0
 
 
 class Message(NamedTuple):
-    """One rank's window. `error` says why the rank could not give it."""
+    """The window of the ranks from `first` to `last`. `error` says why one could not give it."""
 
     states: dict[Slot, State]
     elapsed: Elapsed
-    step: int
-    run: str
-    branch: str
+    step: int = 0
+    run: str = ""
+    branch: str = ""
+    first: int = 0
+    last: int = 0
     error: str = ""
 
 
@@ -27,10 +30,26 @@ def pack(message: Message) -> bytes:
     states, elapsed, *rest = message
     kinds = [state.kind for state in states.values()]
     columns = tuple(states), kinds, tuple(map(State.fields, states.values()))
-    packed: bytes = msgpack.packb(
-        (columns, elapsed.fields(), *rest), default=_pack_integer, unicode_errors="surrogatepass"
-    )
-    return packed
+    return _packed((columns, elapsed.fields(), *rest))
+
+
+def within_limit(message: Message) -> tuple[Message, bytes]:
+    """Encode a message, in which `Invalid` replaces the largest states if it is too large."""
+    payload = pack(message)
+    excess = len(payload) - limits.PAYLOAD_BYTES
+    if excess <= 0:
+        return message, payload
+    states = dict(message.states)
+    sizes = {slot: len(_packed(state.fields())) for slot, state in states.items()}
+    for slot in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if excess > 0:
+            states[slot] = Invalid(
+                f"its state takes {sizes[slot]:,} bytes, and a rank may send "
+                f"{limits.PAYLOAD_BYTES:,} in all; keep statistics in a state, not samples"
+            )
+            excess -= sizes[slot] - len(_packed(states[slot].fields()))
+    message = message._replace(states=states)
+    return message, pack(message)
 
 
 def unpack(data: bytes) -> Message:
@@ -47,6 +66,11 @@ def unpack(data: bytes) -> Message:
         for slot, kind, fields in zip(*columns, strict=True)
     }
     return Message(states, Elapsed(*elapsed), *rest)
+
+
+def _packed(data: object) -> bytes:
+    packed: bytes = msgpack.packb(data, default=_pack_integer, unicode_errors="surrogatepass")
+    return packed
 
 
 def _pack_integer(value: Any) -> msgpack.ExtType:

@@ -4,12 +4,16 @@ import json
 import os
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from truetally import limits
 from truetally.errors import InputError, warn
 from truetally.report import Report, codec
+from truetally.runlog.lock import FolderLock
+from truetally.states import Invalid
 from truetally.states.codec import encode_value
 from truetally.version import __version__
 
@@ -41,8 +45,20 @@ class LogWriter:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.open("ab").close()
+            self._lock: FolderLock | None = FolderLock.of(self.path.parent)
         except OSError as error:
             raise InputError(f"cannot write the run log in {run_dir}: {error.strerror}") from None
+        # Before the ranks have met, each takes itself for the first, so none may hold the lock yet.
+        self._lock.acquire(only_try=True)
+        self._process: int | None = None
+
+    def claim(self) -> None:
+        """Become the folder's one writer, or raise `InputError`."""
+        if self._process != os.getpid():
+            with suppress(OSError):  # if the folder has gone, the write will say so
+                self._lock = FolderLock.of(self.path.parent)
+                self._lock.acquire()
+            self._process = os.getpid()
 
     def write(self, report: Report, before: Position, after: Position) -> None:
         """Append the window that took the run from `before` to `after`."""
@@ -52,18 +68,30 @@ class LogWriter:
             resumes = {"resumes": before.branch, "after": before.window} if before.window else {}
             lines.append(_line(header | resumes | {"version": __version__, "time": time.time()}))
         self._position = after
-        values = {key: encode_value(value) for key, value in report.items()}
-        place = {"branch": after.branch, "window": after.window, "step": report.step}
-        lines.append(_line(place | {"values": values} | codec.encode(report)))
+        line = _window(report, after)
+        too_long = (
+            len(line) > limits.LINE_BYTES
+            and f"its window took {len(line):,} bytes in the log, where a line may have {limits.LINE_BYTES:,}"
+        )
+        if too_long:
+            states = dict.fromkeys(report.states, Invalid(too_long))
+            line = _window(
+                Report(states, step=report.step, elapsed=report.elapsed, values=report), after
+            )
+        lines.append(line)
         was_behind = bool(self._backlog)
         self._backlog += b"".join(lines)
         error = self._catch_up()
         if error and not was_behind:
             warn(f"cannot write {self.path}: {error.strerror}; windows are held until it works")
+        if too_long:
+            warn(f"step {report.step} is logged without its states: {too_long}")
 
     def close(self) -> None:
-        """Try once more to write what is held."""
-        if self._backlog and (error := self._catch_up()):
+        """Try once more to write what is held, and let go of the folder."""
+        error = self._catch_up() if self._backlog else None
+        self._lock = None
+        if error:
             warn(f"cannot write {self.path}: {error.strerror}; its last windows are lost")
 
     def _catch_up(self) -> OSError | None:
@@ -83,6 +111,12 @@ class LogWriter:
         except OSError as error:
             return error
         return None
+
+
+def _window(report: Report, position: Position) -> bytes:
+    values = {key: encode_value(value) for key, value in report.items()}
+    place = {"branch": position.branch, "window": position.window, "step": report.step}
+    return _line(place | {"values": values} | codec.encode(report))
 
 
 def _line(record: dict[str, Any]) -> bytes:

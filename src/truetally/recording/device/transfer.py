@@ -46,6 +46,12 @@ def on_one_device(batch: Batch, *parts: Any) -> list[Tensor]:
     return [upload(part, device).expand(shape).reshape(-1) for part in parts]
 
 
+def wait_for(device: torch.device) -> None:
+    """Wait for all of a GPU's streams: a flush need not be on the one that recorded."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def read_back(tensors: Sequence[Tensor]) -> list[Array | Exception]:
     """Copy tensors to the host, in one transfer for each device and dtype.
 
@@ -57,8 +63,7 @@ def read_back(tensors: Sequence[Tensor]) -> list[Array | Exception]:
     arrays: dict[int, Array | Exception] = {}
     for (device, _), indices in transfers.items():
         try:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)  # they may have been recorded on any stream
+            wait_for(device)
             flat = torch.cat([tensors[index].reshape(-1) for index in indices]).cpu().numpy()
         except RuntimeError as error:
             arrays.update(dict.fromkeys(indices, error))
