@@ -1,7 +1,7 @@
-"""The run log: every window's figures and states, so that any span can be merged later."""
+"""The run log, which keeps states so that any span can be merged later, and other tools' logs."""
 
 from truetally.runlog.reader import read
-from truetally.runlog.run import Run
+from truetally.runlog.run import Restart, Run, Source
 from truetally.runlog.writer import LogWriter, Position
 
-__all__ = ["LogWriter", "Position", "Run", "read"]
+__all__ = ["LogWriter", "Position", "Restart", "Run", "Source", "read"]

@@ -1,82 +1,59 @@
-"""Reads `tally.jsonl`, following resumes to the windows that still stand."""
+"""Reads a run, whichever trainer wrote its log."""
 
-import json
 import os
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from truetally.errors import InputError, warn
-from truetally.report import Report, codec
-from truetally.runlog.run import Run
-from truetally.runlog.writer import FILE_NAME, FORMAT
-from truetally.states.codec import decode_value
-
-Windows = dict[int, Report]
+from truetally.errors import InputError
+from truetally.runlog.folders import locate
+from truetally.runlog.importers import KNOWN, TEXT_FORMATS, tensorboard
+from truetally.runlog.lines import Lines, is_chatter, plain
+from truetally.runlog.run import OWN_FORMAT, Attempt, Run, Source
+from truetally.runlog.writer import FILE_NAME
+from truetally.text.files import open_text
 
 
 def read(path: str | os.PathLike[str], *, run: int = -1) -> Run:
-    """Read a run folder or its log. `run` picks among the runs that it holds, oldest first."""
-    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
-    try:
-        with file.open(encoding="utf-8-sig", errors="replace", newline="\n") as lines:
-            runs = _runs(lines, file) or [{}]
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
-    if not -len(runs) <= run < len(runs):
-        raise InputError(f"{file} has no run {run}: its runs are 0 to {len(runs) - 1}")
-    return Run(runs[run].values())
+    """Read a run's folder or log: truetally's, or another tool's, recognised by its content.
+
+    `run` picks among the runs that the log holds, oldest first. Damaged lines are skipped with a
+    warning, and what cannot be read at all raises `InputError`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = Path(folder, "metrics.csv").write_text("step,train_loss,val_loss\\n49,0.5,0.75\\n")
+    ...     read(folder)[0]
+    Report(step=49, {'loss': 0.5, 'valid/loss': 0.75})
+    """
+    file = locate(Path(path)) if os.path.isdir(path) else Path(path)
+    if tensorboard.recognises(file):
+        name, attempts = "TensorBoard", tensorboard.parse(file)
+    else:
+        name, attempts = _parse_text(file)
+    attempts = attempts or [Attempt()]
+    if not -len(attempts) <= run < len(attempts):
+        raise InputError(f"{file} has no run {run}: its runs are 0 to {len(attempts) - 1}")
+    chosen, source = attempts[run], Source(name, file, run % len(attempts), len(attempts))
+    return Run(chosen.reports, source=source, restarts=chosen.restarts, units=chosen.units)
 
 
-def _runs(lines: Iterable[str], file: Path) -> list[Windows]:
-    branches: dict[str, Windows] = {}
-    run_of: dict[str, str] = {}
-    runs: dict[str, Windows] = {}
-    damaged = []
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-            branch = record["branch"] if "truetally" not in record else _branch(record, file)
-            if "truetally" in record:
-                run_of[branch] = record["run"]
-                branches[branch] = _inherited(record, branches, runs)
-                continue
-            windows = branches.setdefault(branch, {})
-            windows[int(record["window"])] = _report(record)
-            # The run that was written to last comes last.
-            run = run_of.get(branch, branch)
-            runs.pop(run, None)
-            runs[run] = windows
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            damaged.append(number)
-    if damaged and not branches:
-        raise InputError(f"{file} is not a truetally run log")
-    if damaged:
-        warn(f"{file}: skipped {len(damaged)} damaged line(s), the first at line {damaged[0]}")
-    return list(runs.values())
-
-
-def _branch(header: dict[str, Any], file: Path) -> Any:
-    if header["truetally"] > FORMAT:
-        raise InputError(
-            f"{file} has log format {header['truetally']}, and this truetally reads up to "
-            f"{FORMAT}; upgrade truetally"
-        )
-    return header["branch"]
-
-
-def _inherited(
-    header: dict[str, Any], branches: dict[str, Windows], runs: dict[str, Windows]
-) -> Windows:
-    parent = branches.get(header.get("resumes", ""), runs.get(header["run"], {}))
-    return {number: report for number, report in parent.items() if number <= header.get("after", 0)}
-
-
-def _report(record: dict[str, Any]) -> Report:
-    merged = codec.decode(record)
-    values = {key: decode_value(value) for key, value in record["values"].items()}
-    return Report(merged.states, step=int(merged.step), elapsed=merged.elapsed, values=values)
+def _parse_text(file: Path) -> tuple[str, list[Attempt]]:
+    # With `newline=None` the return that redraws a progress bar ends a line too.
+    with open_text(file, errors="replace", newline=None) as text:
+        lines, before = Lines(text, file), []
+        for line in lines:
+            bare = plain(line)
+            for name, parser in TEXT_FORMATS.items():
+                if parser.recognises(bare):
+                    # Only our log has nothing in it but records.
+                    for number in before if name == OWN_FORMAT else ():
+                        lines.damage.note(number)
+                    lines.put_back(line)
+                    attempts = parser.parse(lines)
+                    lines.damage.warn()
+                    return name, attempts
+            if len(before) < 1000 and not is_chatter(bare):
+                before.append(lines.number)
+    if file.name == FILE_NAME and not before and not lines.damage.count:
+        return OWN_FORMAT, []  # a run that has not flushed yet
+    what = "is not a log in a known format" if before or lines.damage.count else "is empty"
+    raise InputError(f"{file} {what}. The known formats are {KNOWN}")

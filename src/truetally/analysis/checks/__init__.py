@@ -1,0 +1,57 @@
+"""Looks for what went wrong in a run. A new kind of finding is a function, and a row below."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from truetally.analysis.checks import casts, jumps, learning, nonfinite, restarts, scaler, speed
+from truetally.analysis.curves import Curves
+from truetally.analysis.finding import SEVERITIES, Finding, counted
+from truetally.runlog import Run
+
+CHECKS: tuple[Callable[[Curves], Iterable[Finding]], ...] = (
+    nonfinite.find,
+    jumps.find,
+    learning.stuck,
+    learning.overfit,
+    scaler.find,
+    speed.slowdown,
+    speed.straggler,
+    casts.find,
+    restarts.find,
+)
+
+FEW_POINTS = 10
+
+
+def check(run: Run) -> list[Finding]:
+    """Return a run's findings: the gravest first, and then by step.
+
+    >>> from truetally.report import Report
+    >>> losses = enumerate([2.0, 1.5, float("nan")], start=1)
+    >>> (finding,) = check(Run(Report(values={"loss": v}, step=step) for step, v in losses))
+    >>> finding.kind, finding.key, finding.step, finding.severity
+    ('nonfinite', 'loss', 3, 'error')
+    """
+    return findings_in(Curves(run))
+
+
+def findings_in(curves: Curves) -> list[Finding]:
+    with np.errstate(all="ignore"):  # a diverged run's figures may overflow in any arithmetic
+        found = [finding for find in CHECKS for finding in find(curves)]
+    return sorted(found, key=lambda finding: (SEVERITIES.index(finding.severity), finding.step))
+
+
+def verdict(curves: Curves, findings: Sequence[Finding]) -> str:
+    """Sum the findings up in a few words, without calling a run healthy that shows too little."""
+    counts = {severity: sum(f.severity == severity for f in findings) for severity in SEVERITIES}
+    if alarms := [counted(counts[s], s) for s in ("error", "warning") if counts[s]]:
+        return " and ".join(alarms)
+    loss = curves.training_loss
+    if not len(curves.run):
+        return "Nothing is logged yet"
+    if loss is None:
+        return "No problems found, but there is no training loss to judge"
+    if len(loss) < FEW_POINTS:
+        return f"No problems found, but too short to judge ({counted(len(loss), 'loss value')})"
+    return "No problems found"

@@ -1,0 +1,119 @@
+"""A training loss that goes up: a spike if it comes back, and divergence if it does not."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from truetally.analysis.curves import Curve, Curves, Floats, running_median, stretches
+from truetally.analysis.finding import Finding, at_steps, shown
+
+_LEAST_SPIKE = 0.2  # of the level before it
+_LEAST_DIVERGENCE = 0.25
+_NOISES = 4
+_NEIGHBOURS = 50
+_MOST_FINDINGS = 5
+_MOST_CANDIDATES = 500
+
+
+def find(curves: Curves) -> Iterator[Finding]:
+    if curves.training_loss is None or len(curves.training_loss.finite) < 3:
+        return
+    loss = curves.training_loss.finite
+    if divergence := _divergence(loss):
+        yield divergence
+        loss = loss.where(loss.steps < divergence.step)
+    if len(loss) >= 3:
+        yield from _spikes(loss, _spread(curves, loss))
+
+
+def noise(values: Floats) -> float:
+    """Return a change from one value to the next that nine in ten stay within, trend aside.
+
+    It is about 2.3 σ for Gaussian noise, and unlike σ it also suits losses with long tails.
+    """
+    if len(values) < 4:
+        return 0.0
+    changes = np.diff(values)
+    return float(np.quantile(np.abs(changes - np.median(changes)), 0.9, method="lower"))
+
+
+def negligible(loss: Curve) -> float:
+    """Return a change too small to matter: near zero, a loss doubles by rounding or by chance."""
+    return max(min(0.1 * abs(float(np.median(loss.values[:3]))), 0.25), 10 * loss.resolution)
+
+
+def _divergence(loss: Curve) -> Finding | None:
+    values = loss.values
+    level = running_median(values, 5)
+    lowest = int(np.argmin(level[:-2]))
+    best, end = level[lowest], np.median(values[-5:])
+    # The lowest of many noisy values is lower than the level that they scatter around.
+    before = values[max(0, lowest - _NEIGHBOURS) : lowest + 1]
+    scatter = noise(before if len(before) >= 8 else values[-_NEIGHBOURS:])
+    least = _LEAST_DIVERGENCE if len(before) >= 8 or len(values) >= 20 else 1.0
+    # A loss that has exploded scatters as widely as it has risen.
+    margin = max(least * abs(best), negligible(loss), min(2 * scatter, 4 * abs(best) + 1))
+    if not end - best > margin or values[-3:].min() - best <= margin / 2:
+        return None
+    calm = np.flatnonzero(level - best <= margin / 2)[-1]
+    onset = calm + int(np.argmax(values[calm:] - best > margin / 2))
+    peak = onset + int(np.argmax(values[onset:]))
+    evidence = (
+        f"{loss.key} rises from step {loss.step(onset):,} on and does not come back: it was about "
+        f"{shown(best)} at step {loss.step(lowest):,}, reaches {shown(values[peak])} at step "
+        f"{loss.step(peak):,} and ends at {shown(values[-1])}."
+    )
+    advice = (
+        "Go back to a checkpoint before it, with a lower learning rate, a longer warm-up or "
+        "gradient clipping."
+    )
+    return Finding("divergence", loss.key, loss.step(onset), "error", evidence, advice)
+
+
+def _spread(curves: Curves, loss: Curve) -> Floats:
+    """Return how much more each value scatters than most, for being the mean of less data."""
+    weights = curves.first(f"{loss.key}/weight")
+    if weights is None or not len(weights.finite):
+        return np.ones(len(loss))
+    weight = np.interp(loss.windows, weights.finite.windows, weights.finite.values)
+    spread: Floats = np.fmax(1, np.sqrt(np.median(weight) / weight))
+    return spread
+
+
+def _spikes(loss: Curve, spread: Floats) -> Iterator[Finding]:
+    values = loss.values
+    level = running_median(values, 9, trailing=True)
+    # On a falling curve the median lags, and would hide a spike under the slope.
+    level = np.minimum(level, np.maximum(running_median(values, 3, trailing=True), level / 2))
+    least = np.maximum(_LEAST_SPIKE * np.abs(level), negligible(loss))
+    least[:5] = np.maximum(least[:5], np.abs(level[:5]))
+    rise = values - level
+    candidates = [start for start, _ in stretches(rise > least)]
+    candidates.sort(key=lambda start: -rise[start : start + 3].max())
+    spikes, free_from = [], 0
+    for start in sorted(candidates[:_MOST_CANDIDATES]):
+        if start < free_from:
+            continue
+        back = np.flatnonzero(values[start:] - level[start] <= least[start] / 2)
+        stop = start + int(back[0]) if len(back) else len(values)
+        peak = start + int(np.argmax(values[start : min(stop, start + _NEIGHBOURS)]))
+        scatter = max(
+            noise(values[max(0, start - _NEIGHBOURS) : start]) if start >= 8 else 0.0,
+            noise(values[stop : stop + _NEIGHBOURS]),
+        )
+        if values[peak] - level[start] > _NOISES * scatter * spread[peak]:
+            spikes.append((start, peak, stop))
+            free_from = stop
+    highest = sorted(spikes, key=lambda spike: level[spike[0]] - values[spike[1]])
+    for rank, (start, peak, stop) in enumerate(highest[:_MOST_FINDINGS], start=1):
+        ending = (
+            f"is back by step {loss.step(stop):,}" if stop < len(values) else "has not come back"
+        )
+        evidence = (
+            f"{loss.key} jumps at step {loss.step(start):,}, from about {shown(level[start])} to "
+            f"{shown(values[peak])}, and {ending}."
+        )
+        if rank == _MOST_FINDINGS and (rest := sorted(highest[rank:])):
+            evidence += f" There are smaller spikes {at_steps([loss.step(s[0]) for s in rest])}."
+        advice = "Look at the data there. If spikes recur, lower the learning rate or clip harder."
+        yield Finding("spike", loss.key, loss.step(start), "warning", evidence, advice)

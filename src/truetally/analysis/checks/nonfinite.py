@@ -1,0 +1,124 @@
+"""NaN and inf: in the loss, in the gradients, in watched tensors and in any other figure."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from truetally.analysis.checks import jumps
+from truetally.analysis.curves import NUMERICS, Curve, Curves, Ints
+from truetally.analysis.finding import Finding, Severity, at_steps, listed, shown
+
+_GRADIENT_NORM = re.compile(r"(^|/)(grad[_ -]?norm|gnorm)$")
+# These are infinite in runs that are sound, or follow from a figure that is reported itself.
+_HARMLESS = re.compile(r"(ppl|perplexity|/bits|snr_db|dynamic_range|/finite)$|best_|^run/")
+_COUNT = re.compile(r"(.+)/nonfinite|(numerics/.+)/(?:nans|infs)", re.DOTALL)
+_BACKWARD = re.compile(r"/(gradient|dgrad|wgrad)(/|$)")
+_FIRST = f"{NUMERICS}first_nonfinite/"
+_ROUTINE_SHARE = 0.1
+_MOST_FINDINGS = 5
+
+
+def find(curves: Curves) -> Iterator[Finding]:
+    spoiled = spoiled_steps(curves)
+    loss = curves.training_loss
+    lost_at = np.inf
+    if loss is not None and loss.key in spoiled:
+        finding = _in_the_loss(loss, spoiled.pop(loss.key))
+        lost_at = finding.step if finding.severity == "error" else lost_at
+        with_it = [key for key, steps in spoiled.items() if steps[0] == finding.step]
+        spoiled = {k: s for k, s in spoiled.items() if k not in with_it or k.startswith(NUMERICS)}
+        yield finding
+    tensors = {key: spoiled.pop(key) for key in list(spoiled) if key.startswith(NUMERICS)}
+    yield from _in_tensors(curves, tensors)
+    # Once the loss is lost, everything else follows it.
+    others = [key for key in spoiled if spoiled[key][0] < lost_at]
+    others.sort(key=lambda key: spoiled[key][0])
+    for key in others[:_MOST_FINDINGS]:
+        if _GRADIENT_NORM.search(key):
+            yield from _in_the_gradients(curves, key, spoiled[key])
+        else:
+            rest = others[_MOST_FINDINGS:] if key == others[:_MOST_FINDINGS][-1] else []
+            also = f" So {'is' if len(rest) == 1 else 'are'} {listed(rest)}." if rest else ""
+            evidence = f"{key} is NaN or inf {at_steps(spoiled[key])}.{also}"
+            advice = "Look for a division by zero or an empty batch where it is computed."
+            yield Finding("nonfinite", key, int(spoiled[key][0]), "warning", evidence, advice)
+
+
+def spoiled_steps(curves: Curves) -> dict[str, Ints]:
+    """Return, for each metric that was ever NaN or inf or counted such a value, the steps."""
+    spoiled: dict[str, Ints] = {}
+    for key, curve in curves.items():
+        if count := _COUNT.fullmatch(key):
+            metric, flags = count[1] or count[2], curve.values > 0
+        elif key == "number_of_nan_iterations":
+            metric, flags = "loss", curve.values > 0
+        elif _HARMLESS.search(key):
+            continue
+        else:
+            metric, flags = key, curve.nonfinite
+            if flags.any() and (key.startswith(NUMERICS) or key in curves.readings):
+                metric = key.rpartition("/")[0]
+        if flags.any():
+            spoiled[metric] = np.union1d(spoiled.get(metric, curve.steps[:0]), curve.steps[flags])
+    return spoiled
+
+
+def _in_the_loss(loss: Curve, steps: Ints) -> Finding:
+    first = int(steps[0])
+    sound = loss.finite.where(~np.isin(loss.finite.steps, steps))
+    before = sound.where(sound.steps < first)
+    was = f" It was {shown(before.values[-1])} at step {before.step(-1):,}." if len(before) else ""
+    if len(sound) and sound.steps[-1] > steps[-1]:
+        evidence = f"{loss.key} had NaN or inf values {at_steps(steps)}, and is finite again."
+        advice = "Look at the batches there: one without labels, or with a bad input, does this."
+        return Finding("nonfinite", loss.key, first, "warning", evidence, advice)
+    if len(before) == len(sound):
+        evidence = f"{loss.key} is NaN or inf from step {first:,} to the end.{was}"
+    else:
+        evidence = f"{loss.key} is NaN or inf {at_steps(steps)}, the last step among them.{was}"
+    advice = (
+        "Go back to a checkpoint before it. Look at that batch, then try a lower learning rate, "
+        "gradient clipping, or bf16 in place of fp16."
+    )
+    return Finding("nonfinite", loss.key, first, "error", evidence, advice)
+
+
+def _is_rare(steps: Ints, among: Ints) -> bool:
+    """A loss scaler overflows while it finds its scale, and now and then ever after."""
+    later = among[len(among) // 4 :]
+    lasting = len(among) > 2 and np.isin(among[-3:], steps).all()
+    return bool(not lasting and np.isin(later, steps).sum() <= max(2, _ROUTINE_SHARE * len(later)))
+
+
+def _in_the_gradients(curves: Curves, key: str, steps: Ints) -> Iterator[Finding]:
+    norms = curves.first(key)
+    rare = _is_rare(steps, curves.steps if norms is None else norms.steps)
+    harmed = any(finding.is_alarm for finding in jumps.find(curves))
+    severity: Severity = "info" if rare and not harmed else "warning"
+    if severity == "info" and "loss_scale" in curves:
+        return
+    advice = {
+        "info": "The loss is unharmed. Under fp16 this is routine: the scaler skips such steps.",
+        "warning": "The gradients overflowed. Try a lower learning rate or a longer warm-up.",
+    }[severity]
+    evidence = f"{key} is NaN or inf {at_steps(steps)}."
+    yield Finding("nonfinite", key, int(steps[0]), severity, evidence, advice)
+
+
+def _in_tensors(curves: Curves, tensors: dict[str, Ints]) -> Iterator[Finding]:
+    if "loss_scale" in curves:  # whether its overflows are routine is for the scaler's own check
+        tensors = {key: steps for key, steps in tensors.items() if not _BACKWARD.search(key)}
+    if not tensors:
+        return
+    key = min(tensors, key=lambda key: tensors[key][0])
+    step = int(tensors[key][0])
+    # The watcher knows the very step, and the order of the tensors within it.
+    for name, curve in curves.items():
+        tensor = NUMERICS + name.removeprefix(_FIRST)
+        if name.startswith(_FIRST) and tensor in tensors and curve.steps[0] == tensors[key][0]:
+            key = tensor
+    later = f", and reached {len(tensors) - 1:,} more of the watched tensors" * (len(tensors) > 1)
+    evidence = f"NaN or inf first appeared in {key.removeprefix(NUMERICS)} by step {step:,}{later}."
+    advice = "Look at that layer's inputs, and try it in a wider format."
+    yield Finding("nonfinite", key, step, "warning", evidence, advice)

@@ -1,0 +1,129 @@
+"""A run that slows down, and a rank that keeps the others waiting.
+
+Over seconds, times scatter with whatever else the machine does, so a short stretch must be far
+slower than a long one to count.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from truetally.analysis.curves import Curve, Curves, is_held_out, running_median, stretches
+from truetally.analysis.finding import Finding, Severity, shown
+from truetally.states import Timer
+
+_LONG_SECONDS = 60
+_FEWEST_WINDOWS = 5
+_SAMPLED_WINDOWS = 400
+# In these parts of a step a quick rank waits for a slow one, and so takes the longest.
+_WAITING = re.compile(r"backward|sync|reduce|wait|barrier|exchange|comm|optim|update")
+
+
+def slowdown(curves: Curves) -> Iterator[Finding]:
+    speed, name = _speed(curves)
+    if speed is None or len(speed) < 2 * _FEWEST_WINDOWS:
+        return
+    values, block = speed.values, max(_FEWEST_WINDOWS, len(speed) // 20)
+    blocks = [np.median(values[start : start + block]) for start in range(0, len(values), block)]
+    usual = np.maximum.accumulate([blocks[0], *blocks[:-1]]).repeat(block)[: len(values)]
+    level = running_median(values, 5)
+    for start, stop in reversed(stretches(level < 0.75 * usual)):
+        before, during = np.median(values[: start or 1]), np.median(values[start:stop])
+        seconds = curves.seconds[speed.windows[start:stop]].sum()
+        is_long = seconds >= _LONG_SECONDS or not seconds  # other tools' logs keep no clock
+        lasts = stop >= len(values) - 1
+        slow = during < 0.75 * before if is_long else during < 0.25 * before and seconds > 1
+        if stop - start < _FEWEST_WINDOWS or not slow or not (lasts or is_long):
+            continue
+        start += int(np.argmax(values[start:stop] < (before + during) / 2)) * (not is_long)
+        ending = "and stays there" if lasts else f"until step {speed.step(stop):,}"
+        evidence = (
+            f"Training slows by {1 - during / before:.0%} at step {speed.step(start):,}: {name} "
+            f"falls from {shown(before)} to {shown(during)} {ending}."
+        )
+        advice = "Look at data loading, other jobs on the machine, and throttled devices."
+        severity: Severity = "warning" if lasts else "info"
+        yield Finding("slowdown", speed.key, speed.step(start), severity, evidence, advice)
+        return
+
+
+def _speed(curves: Curves) -> tuple[Curve | None, str]:
+    if curves.speed is not None:
+        return curves.speed.finite, curves.speed.key
+    name = "the number of steps a second"
+    if (time := curves.first("elapsed_time_per_iteration_ms")) is not None:
+        rate = 1000 / time.values
+        return Curve(time.key, time.windows, time.steps, rate, time.undefined).finite, name
+    seconds = curves.seconds.copy()
+    if (share := curves.first("wall_share")) is not None:  # leaves validation out
+        seconds[share.windows] *= share.values
+    rate = np.diff(curves.steps) / seconds[1:]
+    windows = np.arange(1, len(curves.steps))
+    return Curve("step", windows, curves.steps[1:], rate, np.isnan(rate)).finite, name
+
+
+@dataclass(frozen=True)
+class _Lag:
+    """The slowest rank of one window, its seconds a call and the others', and the time lost."""
+
+    rank: int
+    slowest: float
+    others: float
+    share: float
+
+
+def straggler(curves: Curves) -> Iterator[Finding]:
+    names = [key.removesuffix("/slowest_rank") for key in curves if key.endswith("/slowest_rank")]
+    found = [
+        finding
+        for name in names
+        if not is_held_out(name) and (finding := _straggler_in(curves, name))
+    ]
+    causes = [finding for finding in found if not _WAITING.search(finding.key)]
+    yield from (causes or found)[:1]
+
+
+def _straggler_in(curves: Curves, name: str) -> Finding | None:
+    ranks = curves[f"{name}/slowest_rank"].finite
+    # Among ranks that are alike, the slowest is a different one from window to window.
+    steady = [span for span in stretches(np.diff(ranks.values) == 0) if span[1] - span[0] >= 2]
+    for start, last in sorted(steady, key=lambda span: span[0] - span[1])[:3]:
+        stride = 1 + (last - start) // _SAMPLED_WINDOWS
+        windows = ranks.windows[start : last + 1 : stride]
+        lags = [_lag(curves, name, window) for window in windows]
+        is_long = curves.seconds[ranks.windows[start : last + 1]].sum() >= _LONG_SECONDS
+        ratio, share = (1.2, 0.05) if is_long else (2.0, 0.25)
+        late = np.array([lag.slowest > ratio * lag.others and lag.share > share for lag in lags])
+        first, stop = max(stretches(late), key=lambda span: span[1] - span[0], default=(0, 0))
+        lost = curves.seconds[windows[first:stop]].sum() * stride
+        if stop - first < 3 or lost < 0.25:
+            continue
+        slowest, others, share = np.median(
+            [(lag.slowest, lag.others, lag.share) for lag in lags[first:stop]], axis=0
+        )
+        step, rank = int(curves.steps[windows[first]]), lags[first].rank
+        evidence = (
+            f"Rank {rank} is slow from step {step:,} to step {curves.steps[windows[stop - 1]]:,}: "
+            f"{name} takes it {shown(slowest)} s against {shown(others)} s on the others, and the "
+            f"difference is {share:.0%} of the wall time."
+        )
+        advice = "Look at that rank's device, its host and the size of its batches."
+        if _WAITING.search(name):
+            advice += " If this timer spans a collective, that rank may be waiting for another."
+        return Finding("straggler", name, step, "warning", evidence, advice)
+    return None
+
+
+def _lag(curves: Curves, name: str, window: int) -> _Lag:
+    timer = curves.state(name, window)
+    try:
+        ranks = timer.ranks if isinstance(timer, Timer) else {}
+        *others, (slowest, rank) = sorted((float(s / n), int(r)) for r, (s, n) in ranks.items())
+        usual = others[len(others) // 2][0]
+        return _Lag(
+            rank, slowest, usual, (slowest - usual) * ranks[rank][1] / curves.seconds[window]
+        )
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        return _Lag(0, 0.0, 0.0, 0.0)  # one rank alone, or a damaged state

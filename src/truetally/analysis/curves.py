@@ -1,0 +1,190 @@
+"""A run as one curve for each key, and which of its keys play the usual parts."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetally.report import Report
+from truetally.runlog import Run
+from truetally.runlog.windows import Keys, figures_of, states_of
+from truetally.states import State, Undefined
+from truetally.states.arithmetic import as_float
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+NUMERICS = "numerics/"
+_HELD_OUT = re.compile(r"(val|valid|validation|eval|dev|test)[/_]")
+_A_LOSS = re.compile(r"(.*[/_ ])?loss", re.IGNORECASE)
+_NOT_A_CURVE = ("best_", "run/", NUMERICS)
+_TRAINING_LOSSES = ("loss", "train/loss", "train_loss", "nll_loss", "epoch/loss")
+_SPEEDS = ("tokens/per_s", "samples/per_s", "wps", "samples_per_second", "steps/per_s", "ups")
+_MOST_DECIMALS = 6
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One key's figures. `windows` are their places in the run, and an `Undefined` is a NaN."""
+
+    key: str
+    windows: Ints
+    steps: Ints
+    values: Floats
+    undefined: Flags
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def where(self, keep: Flags) -> "Curve":
+        arrays = self.windows[keep], self.steps[keep], self.values[keep], self.undefined[keep]
+        return Curve(self.key, *arrays)
+
+    def step(self, index: Any) -> int:
+        return int(self.steps[index])
+
+    @cached_property
+    def finite(self) -> "Curve":
+        return self.where(np.isfinite(self.values))
+
+    @property
+    def nonfinite(self) -> Flags:
+        """Where the figure is a true NaN or an infinity."""
+        return ~np.isfinite(self.values) & ~self.undefined
+
+    @cached_property
+    def resolution(self) -> float:
+        """The unit of the last decimal if the figures were rounded for printing, and else 0."""
+        values = self.finite.values
+        for decimals in range(_MOST_DECIMALS + 1):
+            if np.array_equal(np.round(values, decimals), values):
+                # A few round figures prove little: no trainer prints fewer than three decimals.
+                return 10.0 ** -max(decimals, 3)
+        return 0.0
+
+
+class Curves(Mapping[str, Curve]):
+    """Every key of a run, in the order of first appearance."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.steps = np.array([report.step for report in run], np.int64)
+        self.seconds = np.array([report.seconds for report in run], np.float64)
+        shapes: dict[Keys, tuple[list[int], list[Any]]] = {}
+        for window, report in enumerate(run):
+            keys, numbers = figures_of(report)
+            windows, rows = shapes.setdefault(keys, ([], []))
+            windows.append(window)
+            rows.append(numbers)
+        self._parts: dict[str, list[tuple[Ints, Floats, Flags]]] = {}
+        for keys, (windows, rows) in shapes.items():
+            places, (values, undefined) = np.array(windows, np.int64), _matrix(rows)
+            for column, key in enumerate(keys):
+                part = places, values[:, column], undefined[:, column]
+                self._parts.setdefault(key, []).append(part)
+        self._built: dict[str, Curve] = {}
+
+    def __getitem__(self, key: str) -> Curve:
+        if key not in self._built:
+            windows, values, undefined = map(np.concatenate, zip(*self._parts[key], strict=True))
+            order = np.argsort(windows, kind="stable")
+            windows = windows[order]
+            curve = Curve(key, windows, self.steps[windows], values[order], undefined[order])
+            self._built[key] = curve
+        return self._built[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._parts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def first(self, *keys: str) -> Curve | None:
+        """Return the curve of the first of these keys that the run has."""
+        return next((self[key] for key in keys if key in self), None)
+
+    def figure(self, key: str, index: Any) -> float:
+        """Return a curve's figure as the log has it: an integer stays one."""
+        keys, numbers = figures_of(self.run[int(self[key].windows[index])])
+        return numbers[keys.index(key)]
+
+    def state(self, name: str, window: Any) -> State | None:
+        """Return one window's state of a metric."""
+        return states_of(self.run[int(window)], [name])[0].get(name)
+
+    @cached_property
+    def training_loss(self) -> Curve | None:
+        others = (key for key in self if is_loss(key) and not is_held_out(key))
+        return self.first(*_TRAINING_LOSSES, *others)
+
+    @cached_property
+    def validation_losses(self) -> list[Curve]:
+        """The plain `valid/loss` comes first."""
+        keys = [key for key in self if is_loss(key) and is_held_out(key)]
+        return [self[key] for key in sorted(keys, key=lambda key: key != "valid/loss")]
+
+    @cached_property
+    def speed(self) -> Curve | None:
+        """The best measure of training speed that the run has."""
+        rates = (key for key in self if key.endswith("/per_s") and not is_held_out(key))
+        return self.first(*_SPEEDS, *rates, "epoch/wps")
+
+    @cached_property
+    def readings(self) -> dict[str, str]:
+        """The keys that are further readings of a metric, each with the reading's name."""
+        found: dict[str, str] = {}
+        if self.run.exact:
+            for window in sorted({int(parts[0][0][0]) for parts in self._parts.values()}):
+                states, elapsed = states_of(self.run[window])
+                found |= Report(states, elapsed=elapsed).readings()
+        return found
+
+
+def is_held_out(key: str) -> bool:
+    """Say whether a key is of validation or test data."""
+    return _HELD_OUT.match(key) is not None
+
+
+def is_loss(key: str) -> bool:
+    return _A_LOSS.fullmatch(key) is not None and not any(part in key for part in _NOT_A_CURVE)
+
+
+def running_median(values: Floats, width: int, *, trailing: bool = False) -> Floats:
+    """Return the median around each value, or with `trailing` that of the values before it."""
+    if not len(values):
+        return values
+    if trailing:
+        padded = np.pad(values, (width, 0), "edge")[:-1]
+    else:
+        padded = np.pad(values, width // 2, "edge")
+    middle: Floats = np.median(np.lib.stride_tricks.sliding_window_view(padded, width), axis=1)
+    return middle
+
+
+def stretches(flags: Flags) -> list[tuple[int, int]]:
+    """Return the half-open spans in which the flags are set.
+
+    >>> stretches(np.array([True, False, True, True]))
+    [(0, 1), (2, 4)]
+    """
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def _matrix(rows: list[Any]) -> tuple[Floats, Flags]:
+    try:
+        values = np.array(rows, np.float64)
+    except OverflowError:
+        values = np.array([list(map(as_float, row)) for row in rows], np.float64)
+    undefined = np.zeros(values.shape, np.bool_)
+    for row, column in np.argwhere(np.isnan(values)).tolist():
+        undefined[row, column] = isinstance(rows[row][column], Undefined)
+    return values, undefined

@@ -1,0 +1,78 @@
+"""The data of the page's curves: one chart for each key, and in it one series for each run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from truetally.analysis.curves import NUMERICS, Curves, is_held_out
+from truetally.analysis.page.thinning import for_json, spread_out, thin
+from truetally.analysis.summary import figure_text, in_reading_order, is_headline
+from truetally.errors import printable
+
+_POINTS = 120_000  # on the whole page, at about 17 bytes each
+_MOST_IN_A_SERIES = 4000
+_MOST_SERIES = 800
+_MOST_MARKS = 60
+# Counters and clocks, which only ever rise or hardly move.
+_DULL = frozenset(
+    {"epoch", "update", "wall", "train_wall", "wpb", "bsz", "oom", "examples", "steps", "runtime"}
+)
+
+
+def curve_data(runs: Sequence[Curves]) -> dict[str, Any]:
+    """Return the chart of the losses, the other charts, and how many keys found no room."""
+    groups: dict[str, str] = {}
+    for curves in runs:
+        for key in in_reading_order(curves):
+            groups.setdefault(key, _group(curves, key))
+    keys = sorted(groups, key=lambda key: groups[key] == "More")[
+        : max(1, _MOST_SERIES // len(runs))
+    ]
+    series = sum(key in curves for key in keys for curves in runs)
+    most = min(_MOST_IN_A_SERIES, _POINTS // max(series, 1))
+    charts = [
+        {
+            "key": printable(key),
+            "group": groups[key],
+            "series": [_series(runs, i, key, most) for i, run in enumerate(runs) if key in run],
+        }
+        for key in keys
+    ]
+    most = min(_MOST_IN_A_SERIES, _POINTS // (8 * len(runs)) + 10)
+    losses = [
+        _series(runs, index, curve.key, most) | {"heldOut": is_held_out(curve.key)}
+        for index, curves in enumerate(runs)
+        for curve in (curves.training_loss, *curves.validation_losses[: 6 if len(runs) == 1 else 1])
+        if curve is not None
+    ]
+    return {"losses": losses, "charts": charts, "leftOut": len(groups) - len(keys)}
+
+
+def _group(curves: Curves, key: str) -> str:
+    name = key.rpartition("/")[2]
+    minor = name in _DULL or name.startswith("best_") or key.startswith(("run/", NUMERICS))
+    values = curves[key].values
+    constant = len(values) > 2 and (values == values[0]).all()
+    if minor or constant or not is_headline(curves, key):
+        return "More" if curves.training_loss is not None else "Training"
+    return (
+        "Validation" if is_held_out(key) else "Epochs" if key.startswith("epoch/") else "Training"
+    )
+
+
+def _series(runs: Sequence[Curves], index: int, key: str, most: int) -> dict[str, Any]:
+    curves = runs[index]
+    curve = curves[key]
+    kept = thin(curve.values, most)
+    spoiled = curve.steps[curve.nonfinite]
+    if (count := curves.first(f"{key}/nonfinite")) is not None:
+        spoiled = count.steps[count.values > 0]
+    return {
+        "run": index,
+        "key": printable(key),
+        "unit": curves.run.units.get(key, ""),
+        "last": figure_text(curves.figure(key, -1)),
+        "thinned": len(kept) < len(curve),
+        "x": curve.steps[kept].tolist(),
+        "y": for_json(curve.values[kept]),
+        "nonfinite": spread_out(spoiled, min(_MOST_MARKS, most // 4 + 2)).tolist(),
+    }

@@ -1,0 +1,108 @@
+"""The data of the page's heat maps of underflow and overflow, and of its exponent histograms."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from truetally.analysis.curves import NUMERICS, Curves
+from truetally.analysis.page.thinning import for_json, spread_out
+from truetally.analysis.tensors import Cast, casts_in
+from truetally.errors import printable
+from truetally.runlog.windows import states_of
+from truetally.states.formats import FORMATS
+from truetally.states.tensor_stats import HIGHEST_EXPONENT, LOWEST_EXPONENT, TensorStats
+
+# For the whole page. Together they come to about 2 MB.
+_CELLS = 150_000
+_ROWS = 3000
+_HISTOGRAMS = 2000
+_MOST_COLUMNS = 200
+_MOST_SNAPSHOTS = 24
+
+
+def format_data() -> list[dict[str, Any]]:
+    """Return each format's range, as exponents of two."""
+    return [
+        {
+            "name": name,
+            "subnormal": math.log2(row.smallest_subnormal),
+            "normal": row.min_exponent,
+            "max": math.log2(row.max),
+        }
+        for name, row in FORMATS.items()
+    ]
+
+
+def numerics_data(curves: Curves, runs: int) -> dict[str, Any] | None:
+    """Return what one of so many `runs` has watched, or `None` if it has watched nothing."""
+    casts = casts_in(curves)
+    maps, histograms = _maps(curves, casts, runs), _histograms(curves, runs)
+    return {"maps": maps, "histograms": histograms} if maps or histograms else None
+
+
+def _maps(curves: Curves, casts: list[Cast], runs: int) -> list[dict[str, Any]]:
+    casts = [cast for cast in casts if len(curves[cast.key].finite)]
+    if len(casts) > _ROWS // runs:  # keep the worst, in their order
+        worst = sorted(casts, key=lambda cast: -curves[cast.key].finite.values.max())
+        kept = set(worst[: _ROWS // runs])
+        casts = [cast for cast in casts if cast in kept]
+    groups: dict[tuple[str, str, str], list[Cast]] = {}
+    for cast in casts:
+        groups.setdefault((cast.measure, cast.tensor, cast.variant), []).append(cast)
+    columns = min(_MOST_COLUMNS, _CELLS // runs // max(len(casts), 1))
+    return [_map(curves, rows, columns) for rows in groups.values()]
+
+
+def _map(curves: Curves, rows: list[Cast], columns: int) -> dict[str, Any]:
+    lines = [curves[cast.key].finite for cast in rows]
+    ends = spread_out(np.unique(np.concatenate([line.steps for line in lines])), columns)
+    cells = np.full((len(rows), len(ends)), np.nan)
+    for row, line in zip(cells, lines, strict=True):
+        # A cell shows the worst of the steps that it stands for.
+        np.fmax.at(row, np.searchsorted(ends, line.steps), line.values)
+    return {
+        "measure": rows[0].measure,
+        "tensor": printable(rows[0].tensor),
+        "target": printable(rows[0].target(curves, lines[0].windows[-1])),
+        "layers": [printable(cast.layer) for cast in rows],
+        "metrics": [printable(cast.metric.removeprefix(NUMERICS)) for cast in rows],
+        "steps": ends.tolist(),
+        "cells": [for_json(row, digits=3) for row in cells],
+    }
+
+
+def _histograms(curves: Curves, runs: int) -> list[dict[str, Any]]:
+    keys = [key for key in curves if key.endswith("/zeros")]
+    if not keys or not curves.run.exact:
+        return []
+    names = [key.removesuffix("/zeros") for key in keys[: _HISTOGRAMS // runs]]
+    windows = np.unique(np.concatenate([curves[key].windows for key in keys]))
+    snapshots: dict[str, list[dict[str, Any]]] = {}
+    for window in spread_out(windows, min(_MOST_SNAPSHOTS, _HISTOGRAMS // runs // len(names))):
+        report = curves.run[int(window)]
+        for name, state in states_of(report, names)[0].items():
+            if isinstance(state, TensorStats) and (snapshot := _snapshot(state)):
+                snapshots.setdefault(name, []).append({"step": report.step, **snapshot})
+    return [
+        {"metric": printable(name.removeprefix(NUMERICS)), "snapshots": taken}
+        for name, taken in snapshots.items()
+    ]
+
+
+def _snapshot(state: TensorStats) -> dict[str, Any] | None:
+    try:
+        lowest, highest = min(state.exponents), max(state.exponents)
+        if not LOWEST_EXPONENT <= lowest <= highest <= HIGHEST_EXPONENT:
+            return None
+        counts = np.array([state.exponents.get(e, 0) for e in range(lowest, highest + 1)], float)
+        scales = [scale for scale in (state.scale_low, state.scale_high) if scale]
+        return {
+            "lowest": lowest,
+            "shares": for_json(100 * counts / counts.sum(), digits=2),
+            "target": printable(state.target),
+            "format": printable(state.format),
+            "scales": for_json(np.log2(np.array(scales, float)), digits=4),
+        }
+    except (ArithmeticError, AttributeError, TypeError, ValueError):  # all zeros, or damaged
+        return None

@@ -1,0 +1,82 @@
+// What all the charts share: the data, the theme, and a way to draw only what is in view.
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const several = data.runs.length > 1;
+const find = (selector, within = document) => within.querySelector(selector);
+const theme = (name) =>
+  getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const seriesColour = (index) => theme(`series-${index % 8}`);
+const whole = (number) => number.toLocaleString("en-US");
+
+// Plotly reads a label as a kind of HTML, and a name from a log must stay text.
+const inert = (text) => text.replace(/[&<>%$]/g, (mark) => `&#${mark.charCodeAt(0)};`);
+const shortened = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
+
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function card(title, ...beside) {
+  const caption = element("figcaption", {}, element("b", { title }, title), ...beside);
+  return element("figure", { className: "card" }, caption, element("div", { className: "plot" }));
+}
+
+function reveal(section) {
+  find(`#${section}`).hidden = find(`nav a[href="#${section}"]`).hidden = false;
+}
+
+function axis(options = {}) {
+  const lines = { gridcolor: theme("grid"), linecolor: theme("line"), zeroline: false };
+  return { ...lines, automargin: true, fixedrange: true, exponentformat: "SI", ...options };
+}
+
+function plot(box, traces, layout) {
+  const common = {
+    margin: { l: 44, r: 10, t: 8, b: 24 },
+    font: { family: theme("font"), size: 11, color: theme("soft") },
+    paper_bgcolor: theme("card"),
+    plot_bgcolor: theme("card"),
+    hoverlabel: { bgcolor: theme("card"), bordercolor: theme("line"), font: { color: theme("ink") } },
+    showlegend: false,
+    height: box.clientHeight,
+    width: box.clientWidth,
+  };
+  const config = { displayModeBar: false, doubleClick: false, showTips: false };
+  return Plotly.react(box, traces, { ...common, ...layout }, config);
+}
+
+// A chart is drawn when it comes near the screen, and again there after anything changes.
+const painters = new Map();
+const near = new Set();
+const stale = new Set();
+const watcher = new IntersectionObserver(
+  (entries) => {
+    for (const { target, isIntersecting } of entries) near[isIntersecting ? "add" : "delete"](target);
+    paint();
+  },
+  { rootMargin: "1600px" },
+);
+
+function paint(boxes = near) {
+  for (const box of boxes) if (box.clientWidth && stale.delete(box)) painters.get(box)();
+}
+
+function whenNear(box, painter) {
+  painters.set(box, painter);
+  stale.add(box);
+  watcher.observe(box);
+}
+
+function repaint(boxes = painters.keys()) {
+  for (const box of boxes) stale.add(box);
+  paint();
+}
+
+let pageWidth = 0;
+new ResizeObserver(([{ contentRect }]) => {
+  if (pageWidth !== (pageWidth = contentRect.width)) requestAnimationFrame(() => repaint());
+}).observe(find("main"));
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => repaint());
+addEventListener("beforeprint", () => paint(painters.keys()));

@@ -1,0 +1,165 @@
+"""`truetally show`: a run's summary, the exact figures of a span, or a live view."""
+
+import argparse
+import fnmatch
+import os
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from truetally.analysis.checks import findings_in, verdict
+from truetally.analysis.curves import Curves
+from truetally.analysis.finding import counted
+from truetally.analysis.summary import (
+    best_of,
+    figure_text,
+    in_reading_order,
+    is_headline,
+    sparkline,
+)
+from truetally.cli.check import paragraph
+from truetally.cli.runs import add_run, describe, say
+from truetally.errors import InputError, TallyWarning, printable
+from truetally.report import Report
+from truetally.runlog import Run, read
+from truetally.states import Undefined
+
+SPARK_WIDTH = 24
+POLL_SECONDS = 0.5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    add = parser.add_argument
+    add("--from", dest="start", type=int, metavar="STEP", help="merge the windows after this step")
+    add("--to", dest="stop", type=int, metavar="STEP", help="merge the windows up to this step")
+    add("--keys", nargs="+", metavar="PATTERN", help="only these keys, such as 'valid/*'")
+    add("--all", action="store_true", help="minor readings and tensor statistics too")
+    add("-f", "--follow", action="store_true", help="go on printing a live run's new windows")
+
+
+def run(args: argparse.Namespace) -> int:
+    is_span = args.start is not None or args.stop is not None
+    if is_span and args.follow:
+        raise InputError("--follow goes with neither --from nor --to")
+    curves = Curves(read(args.path, run=args.run))
+    keys = _chosen(curves, args)
+    if args.keys and not keys and not args.follow:
+        raise InputError(f"no key matches {' or '.join(args.keys)}; --all lists every key")
+    if is_span:
+        say(*_span(curves.run, keys, args.start, args.stop))
+    else:
+        say(*_summary(curves, keys, narrowed=bool(args.keys)))
+    if args.follow:
+        _follow(curves, args)
+    return 0
+
+
+def _chosen(curves: Curves, args: argparse.Namespace) -> list[str]:
+    keys = in_reading_order(curves)
+    if args.keys:
+        return [k for k in keys if any(k == p or fnmatch.fnmatchcase(k, p) for p in args.keys)]
+    return keys if args.all else [key for key in keys if is_headline(curves, key)] or keys
+
+
+def _summary(curves: Curves, keys: Sequence[str], *, narrowed: bool) -> list[str]:
+    reports = curves.run
+    total = reports.total() if reports.exact else None
+    ascii_only = "utf" not in (sys.stdout.encoding or "utf").lower()
+    rows = [["key", "last", "best", "at step", *(["whole run"] * reports.exact), ""]]
+    for key in keys:
+        best, unit = best_of(curves, key), reports.units.get(key)
+        row = [f"{key} ({unit})" if unit else key, figure_text(curves.figure(key, -1))]
+        row += [figure_text(best.value), f"{best.step:,}"] if best else ["", ""]
+        if total is not None:
+            row.append(figure_text(total[key]) if key in total else "")
+        rows.append([*row, sparkline(curves[key], SPARK_WIDTH, ascii_only=ascii_only)])
+    lines = [describe(reports), "", *([*_aligned(rows), ""] if keys else [])]
+    if len(curves) > len(keys) and not narrowed:
+        lines.append(f"--all shows {counted(len(curves) - len(keys), 'more key')}.")
+    if not reports.exact:
+        lines.append("Values are as printed. Without their weights there are no whole-run figures.")
+    findings = findings_in(curves)
+    return [*lines, verdict(curves, findings) + ("; see `truetally check`." if findings else ".")]
+
+
+def _span(reports: Run, keys: Sequence[str], start: int | None, stop: int | None) -> list[str]:
+    total = reports.total(start, stop)
+    steps = [r.step for r in reports if start is None or start < r.step]
+    steps = [step for step in steps if stop is None or step <= stop]
+    if not steps:
+        raise InputError(f"no window closes after --from and up to --to. {describe(reports)}")
+    heading = (
+        f"{counted(len(steps), 'window')}, closed at steps {steps[0]:,} to {steps[-1]:,}, "
+        f"in {total.seconds:,.1f} s, merged exactly:"
+    )
+    rows = [[key, *_in_full(total[key])] for key in keys if key in total]
+    return [describe(reports), heading, "", *_aligned(rows)]
+
+
+def _in_full(value: float) -> tuple[str, str]:
+    if isinstance(value, int) and value.bit_length() > 1023:
+        return hex(value), ""
+    return str(value), value.reason if isinstance(value, Undefined) else ""
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Set the first and last columns to the left, and those between to the right."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [min(60, max(map(len, column))) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), end]).rstrip()
+        for name, *figures, end in cells
+    ]
+
+
+def _follow(curves: Curves, args: argparse.Namespace) -> NoReturn:
+    told = {(f.kind, f.key, f.severity) for f in findings_in(curves)}
+    stamp, pause = None, POLL_SECONDS
+    while True:
+        time.sleep(pause)
+        if stamp == (stamp := _stamp(curves.run.source.path)):
+            continue
+        began = time.monotonic()
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", TallyWarning)  # its last line may be half written
+                latest = Curves(read(args.path, run=args.run))
+        except InputError:
+            continue  # it is being replaced
+        keys = _chosen(latest, args)
+        for report in _news(curves.run, latest.run):
+            figures = [f"{key} {figure_text(report[key])}" for key in keys if key in report]
+            say(" | ".join([f"step {report.step}", *figures]))
+        for finding in findings_in(latest):
+            if (finding.kind, finding.key, finding.severity) not in told:
+                told.add((finding.kind, finding.key, finding.severity))
+                say(*paragraph(finding))
+        # However long the log is, following it takes no more than a fifth of a core.
+        curves, pause = latest, max(POLL_SECONDS, 4 * (time.monotonic() - began))
+
+
+def _news(before: Run, now: Run) -> list[Report]:
+    """Return the windows that were added, or that changed, as after a resume."""
+    same = min(len(before), len(now))
+    while same and not _alike(before[same - 1], now[same - 1]):
+        same -= 1
+    return now[same:]
+
+
+def _alike(a: Report, b: Report) -> bool:
+    return a.step == b.step and a == dict(b.items())
+
+
+def _stamp(log: Path | None) -> object:
+    """Return something that changes when the log does."""
+    try:
+        if log is None or log.parent.name.startswith("checkpoint-"):
+            return int(time.monotonic() / 5)  # the next checkpoint brings a file of its own
+        files = [*log.glob("*"), *log.glob("*/*")] if log.is_dir() else [log]
+        return [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, files)]
+    except OSError:
+        return None

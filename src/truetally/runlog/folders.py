@@ -1,0 +1,54 @@
+"""Finds the log that a folder stands for."""
+
+import os
+import re
+from pathlib import Path
+
+from truetally.errors import InputError
+from truetally.runlog.importers import KNOWN, tensorboard
+from truetally.runlog.writer import FILE_NAME
+
+_USUAL_NAMES = (FILE_NAME, "trainer_state.json", "metrics.csv")
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_TEXT_LOG = re.compile(r".*\.(log|out)(\.gz)?")
+_DEEPEST = 3
+
+
+def locate(folder: Path) -> Path:
+    """Return the one log in or beneath a folder: a file, or a folder of TensorBoard events."""
+    level = [folder]
+    for _ in range(_DEEPEST):
+        entries = {place: _entries(place) for place in level}
+        logs = [log for place in level for log in _logs_in(place, entries[place])]
+        if len(logs) == 1:
+            return logs[0]
+        if logs:
+            some = ", ".join(str(log.relative_to(folder)) for log in logs[:8])
+            more = ", ..." if len(logs) > 8 else ""
+            raise InputError(f"{folder} holds {len(logs)} logs; name one of them: {some}{more}")
+        level = [entry for place in level for entry in entries[place] if os.path.isdir(entry)]
+    raise InputError(f"cannot read {folder}: it holds no log. The known formats are {KNOWN}")
+
+
+def _logs_in(folder: Path, entries: list[Path]) -> list[Path]:
+    saved = [(int(match[1]), e) for e in entries if (match := _CHECKPOINT.fullmatch(e.name))]
+    places = [folder, *(checkpoint for _, checkpoint in sorted(saved, reverse=True))]
+    for name in _USUAL_NAMES:
+        # A folder that is trained in again has a stale `trainer_state.json` at its top.
+        found = [f for p in places for f in (p / name, p / f"{name}.gz") if os.path.isfile(f)]
+        if found:
+            return [max(found[:2], key=os.path.getmtime)]
+    if tensorboard.event_files(folder):
+        return [folder]
+    texts = [entry for entry in entries if _TEXT_LOG.fullmatch(entry.name)]
+    # Transformer Engine writes its statistics beside a log of messages, and one for each rank.
+    if folder.name.startswith("nvdlfw_inspect"):
+        return texts[:1] if "statistics" in folder.name else []
+    return texts
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}") from None

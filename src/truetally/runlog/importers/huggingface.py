@@ -1,0 +1,80 @@
+"""Hugging Face's `trainer_state.json`, row by row, so that a file that was cut short still reads."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from truetally import limits
+from truetally.runlog.importers.timeline import Timeline, as_step, number, renamed, usual_key
+from truetally.runlog.lines import Lines, is_chatter, plain
+from truetally.runlog.run import Attempt
+
+_HISTORY = re.compile(r'"log_history"\s{0,9}:\s{0,9}\[')
+_BRACKET = re.compile(r"[][{}]")
+_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[][{}]')
+
+
+def recognises(line: str) -> bool:
+    return '"log_history"' in line and _HISTORY.search(line) is not None
+
+
+def parse(lines: Lines) -> list[Attempt]:
+    timeline = Timeline()
+    for text in _rows(lines):
+        try:
+            fields = json.loads(text)
+            step, row = as_step(fields.pop("step")), dict(_figures(fields))
+        except (ValueError, KeyError, TypeError, RecursionError):
+            step = None
+        if step is None:
+            lines.skip()
+        elif "train_runtime" in row:  # averages over the whole run, which belong to no curve
+            timeline.add(step, renamed(row, _whole_run_key))
+        else:
+            timeline.add(step, renamed(row, usual_key), "train" if "loss" in row else None)
+    return timeline.attempts()
+
+
+def _rows(lines: Lines) -> Iterator[str]:
+    """Yield the text of each object in `log_history`. A broken one yields text that is no JSON."""
+    parts: list[str] = []
+    depth, length, begun = 0, 0, False
+    for line in map(plain, lines):
+        start = 0
+        if not begun and (opening := _HISTORY.search(line)):
+            start, begun = opening.end(), True
+        elif '"' not in line and is_chatter(line):
+            continue
+        for mark in _STRING_OR_BRACKET.finditer(line, start) if _BRACKET.search(line) else ():
+            if mark[0] == "{" and depth == 1 and line.strip() == "{":
+                yield ""  # the row before has lost its end
+                depth = 0
+            if mark[0] in ("{", "["):
+                if not depth:
+                    parts, length, start = [], 0, mark.start()
+                depth += 1
+            elif mark[0] == "]" and not depth:
+                return
+            elif mark[0] in ("}", "]"):
+                if depth <= 1:
+                    yield "".join([*parts, line[start : mark.end()]]) if depth else ""
+                depth = max(0, depth - 1)
+        length += len(line)
+        if depth and length <= limits.LINE_BYTES:
+            parts.append(line[start:])
+    yield ""  # the list was never closed
+
+
+def _figures(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in fields.items():
+        if isinstance(value, dict):  # such as a score for each class
+            yield from _figures(value, f"{prefix}{name}/")
+        elif type(value) in (int, float):
+            yield prefix + name, value
+        elif isinstance(value, str) and (figure := number(value)) is not None:
+            yield prefix + name, figure
+
+
+def _whole_run_key(name: str) -> str:
+    return name if name == "epoch" else f"run/{name.removeprefix('train_')}"

@@ -1,0 +1,119 @@
+"""The lines of a log as people keep it, and a count of those that had to be skipped."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from truetally import limits
+from truetally.errors import InputError, warn
+
+_BLOCK = 1 << 16
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+# What torchrun, mpirun and srun put before a rank's output.
+_RANK = re.compile(r"(?: {0,8}(?:\[[a-z]{0,8} ?\d{1,6}\]:?|\[\d+,\d+\]<std...>:|\d{1,6}: ) ?){1,3}")
+_PROGRESS_BAR = re.compile(r"\d%\||\d(?:it/s|s/it)[],]")
+
+
+class Damage:
+    """Counts what was skipped in one file."""
+
+    def __init__(self, file: Path, unit: str = "line") -> None:
+        self._file, self._unit = file, unit
+        self.count = 0
+        self._first = 0
+
+    def note(self, number: int) -> None:
+        self.count += 1
+        self._first = self._first or number
+
+    def warn(self) -> None:
+        if self.count:
+            warn(
+                f"{self._file}: skipped {self.count} damaged {self._unit}(s), "
+                f"the first at {self._unit} {self._first}"
+            )
+
+
+class Lines:
+    """Iterates once over the lines that are not blank, without their ends.
+
+    `number` is that of the latest line, and `unfinished` says that no line end followed it.
+    """
+
+    def __init__(self, text: TextIO, file: Path) -> None:
+        self.file = file
+        self.damage = Damage(file)
+        self.number = 0
+        self.unfinished = False
+        self._again: list[str] = []
+        self._rest = self._split(text)
+
+    def __iter__(self) -> Iterator[str]:
+        while self._again:
+            yield self._again.pop()
+        # `yield from` would close the source when a loop over these lines is left early.
+        for line in self._rest:  # noqa: UP028
+            yield line
+
+    def put_back(self, line: str) -> None:
+        """Have the next iteration begin with the line that was just read."""
+        self._again.append(line)
+
+    def skip(self) -> None:
+        """Count the latest line as damaged."""
+        self.damage.note(self.number)
+
+    def _split(self, text: TextIO) -> Iterator[str]:
+        begun: list[str] = []
+        length = 0
+        while block := self._block(text):
+            *ends, start = block.split("\n")
+            for line in ends:
+                self.number += 1
+                if length:
+                    too_long = length + len(line) > limits.LINE_BYTES
+                    line = "" if too_long else "".join([*begun, line])
+                    begun, length = [], 0
+                    if too_long:
+                        self.skip()
+                if line and not line.isspace():
+                    yield line
+            length += len(start)
+            if length > limits.LINE_BYTES:
+                begun.clear()
+            else:
+                begun.append(start)
+        self.number += 1
+        self.unfinished = True
+        if length > limits.LINE_BYTES:
+            self.skip()
+        elif (line := "".join(begun)) and not line.isspace():
+            yield line
+
+    def _block(self, text: TextIO) -> str:
+        try:
+            return text.read(_BLOCK)
+        except InputError as error:
+            if not self.number:
+                raise
+            # As when a job dies while it compresses its log: what came before is still good.
+            warn(f"{error}; only its first {self.number:,} lines are used")
+            return ""
+
+
+def plain(line: str) -> str:
+    r"""Return a line without colour codes and rank prefixes.
+
+    >>> plain("[rank3]: \x1b[32mstep,loss\x1b[0m")
+    'step,loss'
+    """
+    if "\x1b" in line:
+        line = _COLOUR.sub("", line)
+    prefix = _RANK.match(line)
+    return line[prefix.end() :] if prefix else line
+
+
+def is_chatter(line: str) -> bool:
+    """Say whether a plain line is blank or a progress bar, so that skipping it loses nothing."""
+    return not line.strip() or _PROGRESS_BAR.search(line) is not None
