@@ -49,6 +49,7 @@ class HostedTally(Tally):
     def __init__(self, run_dir: str | os.PathLike[str] | None, sinks: Iterable[Any]) -> None:
         self.stopwatch = Stopwatch()
         self._told: set[str] = set()
+        self._scale_before: Any = None
         super().__init__(run_dir, sinks=sinks, clock=self.stopwatch)
         self.reset(_SINCE_LOGGED)
 
@@ -73,10 +74,24 @@ class HostedTally(Tally):
         except KeyError:
             self.reset(_SINCE_LOGGED)
 
-    def count_step(self) -> None:
-        """Count an optimizer step. What was recorded in it stays, whatever became of the update."""
+    def before_update(self, scaler: Any) -> None:
+        """Note the loss scale, if there is a scaler, between a backward pass and its update."""
+        if self._scale_before is None and (scale := _loss_scale(scaler)) is not None:
+            self._scale_before = scale.clone()
+
+    def count_step(self, scaler: Any) -> Any:
+        """Count an optimizer step, and return whether the scaler skipped it: `None` without one.
+
+        What was recorded in a skipped step stays, as its losses are real.
+        """
         with self.step():
             pass
+        before, self._scale_before = self._scale_before, None
+        if before is None:
+            return None
+        # Only the falling scale shows it: a fused optimizer's `step` runs even when it skips.
+        self.last("loss_scale", _loss_scale(scaler))
+        return _loss_scale(scaler) < before
 
     def flush_at(self, step: int) -> Report:
         """Flush, never at an earlier step: loading the best model sets a trainer's step back."""
@@ -106,6 +121,11 @@ class HostedTally(Tally):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(HostedTally, None, ()), ()
+
+
+def _loss_scale(scaler: Any) -> Any:
+    # `get_scale()` would wait for the device.
+    return scaler._get_scale_async() if hasattr(scaler, "_get_scale_async") else None
 
 
 def figures(report: Report, *, phase: str = "", outside: Iterable[str] = ()) -> dict[str, float]:

@@ -100,6 +100,7 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
         metric_key_prefix: str = "eval",
     ) -> Any:
         tally, prefix = self._tally, metric_key_prefix
+        tally.lend_to(self._own_model())
         self._evaluations.add(prefix)
         if self._eval_loader is not None:
             tally.flush_at(self.state.global_step)  # an evaluation was interrupted: keep it apart
@@ -167,7 +168,9 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
         rows = rows if inputs is padded else None
         with self._watching("training", rows):
             batches.record_tokens(self._tally, inputs, rows)
-            return method(model, inputs, *args, **kwargs)
+            loss = method(model, inputs, *args, **kwargs)
+        self._tally.before_update(self.accelerator.scaler)
+        return loss
 
     def _watch_compute_loss(
         self, method: Any, model: Any, inputs: Inputs, *args: Any, **kwargs: Any
@@ -243,21 +246,22 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
         return batches.find_padding(loader, batch, shard, shards)
 
     def _record_step(self, grad_norm: Any, learning_rate: float | None) -> None:
-        tally, skipped = self._tally, self.accelerator.optimizer_step_was_skipped
-        tally.count_step()
-        if learning_rate is not None:
-            tally.last("lr", learning_rate)
-        if self.is_world_process_zero():  # all ranks take the same step
-            tally.rate("skipped", skipped)
-        if grad_norm is None:
-            return
+        tally = self._tally
+        skipped = tally.count_step(self.accelerator.scaler)
+        if skipped is None:
+            skipped = self.accelerator.optimizer_step_was_skipped  # DeepSpeed scales for itself
         if hasattr(grad_norm, "full_tensor"):
             grad_norm = grad_norm.full_tensor()
-        if self.is_world_process_zero():
+        if self.args.process_index:
+            return  # all ranks take the same step
+        tally.rate("skipped", skipped)
+        if learning_rate is not None:
+            tally.last("lr", learning_rate)
+        if grad_norm is not None:
             on_device = isinstance(grad_norm, torch.Tensor) and not grad_norm.is_cpu
             nonfinite = ~grad_norm.isfinite() if on_device else not math.isfinite(grad_norm)
             tally.sum("nonfinite_steps", nonfinite)
-            tally.mean("grad_norm", grad_norm, weight=not skipped)
+            tally.mean("grad_norm", grad_norm, weight=skipped == 0)
 
     def _as_logs(self, report: Report, prefix: str = "") -> dict[str, float]:
         return logs.as_logs(report, prefix, outside=self._evaluations)

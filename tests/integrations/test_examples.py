@@ -1,0 +1,72 @@
+"""The scripts in examples/ run as a user would run them, and print what they promise."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import truetally as tt
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+
+
+def python(*command):
+    done = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def in_this_process(monkeypatch, capsys):
+    """Runs an example without importing its libraries again."""
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_distilgpt2s_true_loss_stands_still_while_the_stock_one_moves(tmp_path, in_this_process):
+    from transformers import AutoTokenizer
+
+    try:
+        AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    except OSError as error:
+        pytest.skip(f"distilbert/distilgpt2 cannot be had: {error}")
+    options = "--out", tmp_path, "--steps", 2, "--held-out", 4
+    printed = in_this_process("transformers_distilgpt2.py", *options)
+    rows = re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", printed, re.MULTILINE)
+    stock, true = ([float(figure) for figure in column] for column in zip(*rows, strict=True))
+    direct = float(re.search(r"of everything: ([\d.]+)", printed)[1])
+    assert true == pytest.approx([direct] * 3, abs=2e-4)
+    assert max(stock) - min(stock) > 0.01
+    assert tt.read(tmp_path).total()["steps"] == 2
+
+
+def test_lightning_on_two_ranks(tmp_path):
+    printed = python(EXAMPLES / "lightning_classifier.py", "--out", tmp_path, "--devices", 2)
+    assert float(re.search(r"best F1 ([\d.]+) on 101 samples", printed)[1]) > 0.7
+    assert "val/f1" in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text()
+
+
+def test_accelerate_resumes_as_if_it_had_never_stopped(tmp_path, in_this_process):
+    straight = in_this_process("accelerate_loop.py", "--out", tmp_path / "a")
+    in_this_process("accelerate_loop.py", "--out", tmp_path / "b", "--epochs", 2)
+    resumed = in_this_process("accelerate_loop.py", "--out", tmp_path / "b", "--resume")
+    assert resumed.splitlines()[-1] == straight.splitlines()[-1]
+    assert [report.step for report in tt.read(tmp_path / "b")] == [12, 24, 36, 48]
+
+
+def test_accelerate_on_two_ranks_counts_what_one_process_counts(tmp_path, in_this_process):
+    in_this_process("accelerate_loop.py", "--out", tmp_path / "one", "--epochs", 1)
+    launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    script = EXAMPLES / "accelerate_loop.py", "--out", tmp_path / "two", "--epochs", 1
+    python(*launch, "--nproc-per-node=2", *script)
+    one, two = (tt.read(tmp_path / name).total() for name in ("one", "two"))
+    assert (two["tokens"], two["valid/tokens"]) == (one["tokens"], one["valid/tokens"])
+    assert (one["steps"], two["steps"]) == (12, 6)

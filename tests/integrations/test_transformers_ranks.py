@@ -1,0 +1,259 @@
+"""The same figures on any number of ranks. Each world runs every case, as it is slow to start."""
+
+import warnings
+
+import pytest
+import sacrebleu
+import torch
+import transformers
+from integrations.tiny_models import (
+    FAMILIES,
+    LENGTHS,
+    VOCABULARY,
+    arguments,
+    close,
+    collate,
+    make,
+)
+from ranks import on_ranks
+
+import truetally as tt
+from truetally.integrations.transformers import TallyMixin, TallyTrainer
+
+BATCH_SIZES = (1, 2, 3, 10)
+LLAMA, T5 = FAMILIES["llama"], FAMILIES["t5"]
+
+
+class Translator(TallyMixin, transformers.Seq2SeqTrainer):
+    pass
+
+
+class Words:
+    """A tokenizer of so few words that a random model scores above 0."""
+
+    pad_token_id = 0
+
+    def batch_decode(self, rows, skip_special_tokens):
+        return [" ".join("ab"[t % 2] for t in row if 1 < t < VOCABULARY) for row in rows]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return iter(self.data)
+
+
+def squared_logits(logits, labels):
+    return logits.square().mean(-1)[labels != -100]
+
+
+def count_labels(batch):
+    return (batch["labels"] != -100).sum()
+
+
+class OwnLoss(TallyTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        self.tally.sum("rows", len(labels))
+        if self.args.process_index == self.args.world_size - 1:
+            self.tally.max("last_rank", self.args.process_index)
+        loss = squared_logits(outputs.logits, labels).mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+def families(folder):
+    for name, family in FAMILIES.items():
+        # With a learning rate of 0, an epoch's loss is that of the untouched model.
+        trainer = make(TallyTrainer, family, folder, learning_rate=0, gradient_accumulation_steps=2)
+        for size in BATCH_SIZES:
+            trainer.args.per_device_eval_batch_size = size
+            yield ("eval", name, size), trainer.evaluate()
+        yield ("train", name), trainer.train().metrics
+
+
+def resume(folder):
+    options = {"num_train_epochs": 3, "learning_rate": 0.05, "per_device_train_batch_size": 1}
+    options |= {"save_strategy": "steps", "save_steps": 5, "logging_steps": 3}
+    options |= {"eval_strategy": "steps", "eval_steps": 4}
+    for name, checkpoint in [("straight", None), ("resumed", f"{folder}/checkpoint-5")]:
+        trainer = make(TallyTrainer, LLAMA, folder, **options)
+        result = trainer.train(checkpoint)
+        losses = [(r["step"], r["loss"]) for r in trainer.state.log_history if "loss" in r]
+        logged = tt.read(folder).total() if trainer.is_world_process_zero() else None
+        yield name, (result, losses, logged)
+
+
+def weights(folder):
+    options = {"learning_rate": 0.05, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
+    options |= {"eval_strategy": "steps", "eval_steps": 1, "logging_steps": 1}
+    for cls in (transformers.Trainer, TallyTrainer):
+        model = FAMILIES["gpt2"].model(resid_pdrop=0.3)
+        # Some models draw random numbers even in evaluation.
+        model.register_forward_pre_hook(lambda *_: torch.rand(1) is None or None)
+        make(cls, FAMILIES["gpt2"], folder, model=model, **options).train()
+        yield cls.__name__, [p.tolist() for p in model.parameters()]
+
+
+def generation(folder):
+    options = {"predict_with_generate": True, "generation_max_length": 9}
+    trainer = Translator(
+        model=T5.model(),
+        args=arguments(folder, transformers.Seq2SeqTrainingArguments, **options),
+        data_collator=collate,
+        processing_class=Words(),
+        text_metrics=["bleu", "chrf"],
+    )
+    yield "generation", trainer.evaluate(T5.data())
+
+
+def own_losses(folder):
+    options = {"learning_rate": 0, "gradient_accumulation_steps": 2}
+    data = LLAMA.data(LENGTHS[:6])  # every world divides it, so training repeats no sample
+    options |= {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 4, "data": data}
+
+    def summed(outputs, labels, num_items_in_batch):
+        return squared_logits(outputs.logits, labels).sum() / num_items_in_batch
+
+    def mean(outputs, labels, num_items_in_batch):
+        return squared_logits(outputs.logits, labels).mean()
+
+    for name, cls, extra in [
+        ("subclass", OwnLoss, {}),
+        ("mean", TallyTrainer, {"compute_loss_func": mean}),
+        ("summed", TallyTrainer, {"compute_loss_func": summed, "loss_uses_num_items": True}),
+    ]:
+        extra = {"loss_weight": count_labels, **extra}
+        trainer = make(cls, LLAMA, folder, trainer=extra, **options)
+        yield ("own", name), trainer.evaluate() | trainer.train().metrics
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", tt.TallyWarning)
+        make(OwnLoss, LLAMA, folder, eval_strategy="epoch", **options).train()
+    yield "told", [str(w.message) for w in caught if w.category is tt.TallyWarning]
+
+
+def others(folder):
+    data = LLAMA.data([6] * 7)
+    yield "stream", make(TallyTrainer, LLAMA, folder).evaluate(Stream(data))
+    smoothed = make(TallyTrainer, LLAMA, folder, label_smoothing_factor=0.2, learning_rate=0)
+    yield "smoothed", smoothed.evaluate() | smoothed.train().metrics
+    options = {"learning_rate": 0, "average_tokens_across_devices": False}
+    yield "local", make(TallyTrainer, LLAMA, folder, **options).train().metrics
+    options = {"learning_rate": 0, "per_device_train_batch_size": 16}
+    yield "one batch", make(TallyTrainer, LLAMA, folder, **options).train()
+
+
+def every_case(rank, folder):
+    results = {}
+    for cases in (families, resume, weights, generation, own_losses, others):
+        results.update(cases(f"{folder}/{cases.__name__}"))
+    return results
+
+
+@pytest.fixture(scope="module", params=[1, 2, 3], ids="{} ranks".format)
+def ranks(request, tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("runs"))
+    if request.param == 1:
+        return [every_case(0, folder)]
+    return on_ranks(request.param, every_case, folder, timeout=400)
+
+
+def direct(family, **options):
+    return family.direct_loss(family.model(), family.data(), **options)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_eval_loss_is_that_of_one_batch_of_everything(ranks, name):
+    expected = direct(FAMILIES[name])
+    for size in BATCH_SIZES:
+        metrics = ranks[0]["eval", name, size]
+        assert close(metrics["eval_loss"], expected), size
+        assert metrics["eval_tokens"] == sum(LENGTHS)
+        assert {rank["eval", name, size]["eval_loss"] for rank in ranks} == {metrics["eval_loss"]}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_train_loss_counts_each_label_of_the_epoch_once(ranks, name):
+    for rank in ranks:
+        assert close(rank["train", name]["train_loss"], direct(FAMILIES[name]))
+        assert rank["train", name]["train_tokens"] == sum(LENGTHS)
+
+
+def test_only_a_plain_loss_over_tokens_has_a_perplexity(ranks):
+    metrics = ranks[0]["eval", "llama", 3]
+    assert metrics["eval_perplexity"] == pytest.approx(torch.e ** direct(LLAMA), rel=1e-5)
+    assert "eval_perplexity" not in ranks[0]["eval", "classifier", 3]
+    assert "eval_perplexity" not in ranks[0]["smoothed"]
+
+
+def test_a_resume_in_mid_window_changes_no_figure(ranks):
+    straight, straight_losses, straight_log = ranks[0]["straight"]
+    resumed, resumed_losses, resumed_log = ranks[0]["resumed"]
+    expected = pytest.approx(straight.training_loss, rel=1e-12)
+    assert resumed.training_loss == resumed.metrics["train_loss"] == expected
+    assert resumed_log["loss"] == straight_log["loss"] == expected
+    assert dict(resumed_losses) == pytest.approx(dict(straight_losses), rel=1e-12)
+    assert resumed_log["steps"] == straight.global_step
+    assert resumed.metrics["train_tokens"] == 3 * sum(LENGTHS)
+
+
+def test_training_is_bit_identical_to_the_stock_trainers(ranks):
+    untrained = [p.tolist() for p in FAMILIES["gpt2"].model().parameters()]
+    for rank in ranks:
+        assert rank["TallyTrainer"] == rank["Trainer"] != untrained
+
+
+def test_generated_text_scores_as_sacrebleu_scores_the_corpus(ranks):
+    batch = collate(T5.data())
+    labels = batch.pop("labels")
+    generated = T5.model().eval().generate(**batch, max_length=9)
+    hypotheses, references = (Words().batch_decode(t.tolist(), True) for t in (generated, labels))
+    expected = sacrebleu.corpus_bleu(hypotheses, [references]).score
+    assert expected > 0
+    for rank in ranks:
+        metrics = rank["generation"]
+        assert metrics["eval_bleu"] == pytest.approx(expected)
+        chrf = sacrebleu.corpus_chrf(hypotheses, [references]).score
+        assert metrics["eval_chrf"] == pytest.approx(chrf)
+        assert close(metrics["eval_loss"], direct(T5))
+
+
+@pytest.mark.parametrize("name", ["subclass", "mean", "summed"])
+def test_a_loss_with_a_declared_weight_is_exact(ranks, name):
+    batch = collate(LLAMA.data(LENGTHS[:6]))
+    expected = squared_logits(LLAMA.model()(**batch).logits, batch["labels"]).mean().item()
+    assert close(ranks[0]["own", name]["eval_loss"], expected)
+    assert close(ranks[0]["own", name]["train_loss"], expected)
+
+
+def test_what_a_subclass_records_counts_each_sample_once_and_may_be_on_one_rank(ranks):
+    metrics = ranks[0]["own", "subclass"]
+    assert metrics["eval_rows"] == metrics["train_rows"] == 6
+    assert metrics["train_last_rank"] == len(ranks) - 1
+
+
+def test_a_loss_of_unknown_weight_is_explained_once(ranks):
+    (message,) = [message for rank in ranks for message in rank["told"]]
+    assert "loss_weight=" in message
+
+
+def test_a_data_set_without_a_length(ranks):
+    expected = LLAMA.direct_loss(LLAMA.model(), LLAMA.data([6] * 7))
+    assert close(ranks[0]["stream"]["eval_loss"], expected)
+
+
+def test_label_smoothing(ranks):
+    expected = direct(LLAMA, smoothing=0.2)
+    assert close(ranks[0]["smoothed"]["eval_loss"], expected)
+    assert close(ranks[0]["smoothed"]["train_loss"], expected)
+
+
+def test_tokens_that_are_not_averaged_across_devices(ranks):
+    assert close(ranks[0]["local"]["train_loss"], direct(LLAMA))
+
+
+def test_a_data_set_of_one_batch(ranks):
+    assert ranks[0]["one batch"].global_step == 1
+    assert close(ranks[0]["one batch"].training_loss, direct(LLAMA))
