@@ -263,9 +263,9 @@ def test_many_windows_do_not_drift(tally):
 
 
 def test_many_batches_on_a_device_do_not_drift(tally, tensor):
-    tally.sum("x", tensor([1.0], torch.float64))
+    tally.sum("x", tensor([1.0, 0], torch.float64))
     for _ in range(300):
-        tally.sum("x", tensor([1e-17], torch.float64))
+        tally.sum("x", tensor([1e-17, 0], torch.float64))
     assert tally.flush(1)["x"] == float(1 + Fraction(1e-17) * 300) > 1
 
 

@@ -1,5 +1,7 @@
 """One key's observations between two flushes, in bounded memory."""
 
+import functools
+import importlib
 import threading
 from collections.abc import Hashable
 from typing import Any
@@ -15,6 +17,12 @@ FOLD_AT = 512
 
 # Whether the values are totals, then the device and dtype of the values and of the weights.
 Lane = tuple[Any, ...]
+
+
+@functools.cache
+def _copies() -> Any:
+    # It imports torch, so it loads when a tensor first calls for it.
+    return importlib.import_module("truetally.recording.device.copies")
 
 
 class Buffer:
@@ -69,21 +77,25 @@ class Buffer:
             reduce = self.kind.of_arrays
             self.add(reduce(batch) if batch.ids is None else host.grouped(reduce, batch))
         elif plain:
-            from truetally.recording.device.copies import keep
-
-            pair = keep(batch.values), keep(batch.weights)
-            lane = batch.summed, *((p.device, p.dtype) if is_tensor(p) else type(p) for p in pair)
-            self._queue(lane, [pair])
+            self.copy(batch.values, batch.weights, batch.summed)
         else:
             self.add(self.kind.on_device(batch))
+
+    def copy(self, value: Any, weight: Any, summed: bool) -> None:
+        """Take a scalar and its weight, of which one or both lie on a device."""
+        keep = _copies().keep
+        (value, value_lane), (weight, weight_lane) = keep(value), keep(weight)
+        self._queue((summed, value_lane, weight_lane), [(value, weight)])
 
     def absorb(self, other: "Buffer") -> None:
         """Move all that `other` holds into this buffer."""
         with other._lock:
             self.numbers += other._take_numbers()
+            if len(self.numbers) >= FOLD_AT:
+                self.fold()
+            if not other:
+                return
             state, copies, deferred = other._take_rest()
-        if len(self.numbers) >= FOLD_AT:
-            self.fold()
         if state is not None:
             self.add(state)
         for lane, pairs in copies.items():
@@ -101,9 +113,7 @@ class Buffer:
             state, copies, deferred = self._take_rest()
         waiting = list(deferred.values())
         for lane, pairs in copies.items():
-            from truetally.recording.device.transfer import wait_for
-
-            wait_for(next(part.device for part in pairs[0] if is_tensor(part)))
+            _copies().wait_for_pair(pairs[0])
             waiting.append(self._columns(lane, pairs))
         return state, waiting
 
@@ -116,9 +126,7 @@ class Buffer:
                 del self._copies[lane]
 
     def _columns(self, lane: Lane, pairs: list[tuple[Any, Any]]) -> Any:
-        from truetally.recording.device.copies import Copies
-
-        return Copies(pairs, bool(lane[0]), self.kind.of_arrays)
+        return _copies().Copies(pairs, bool(lane[0]), self.kind.of_arrays)
 
     def _take_numbers(self) -> list[Any]:
         numbers = self.numbers[:]

@@ -52,7 +52,7 @@ _parse = functools.cache(ast.literal_eval)
 
 def _record(token: Tensor, call: str, tensors: list[Tensor]) -> None:
     reference = _RECEIVERS.get(int(token))
-    receiver = reference and reference()
+    receiver = None if reference is None else reference()
     if receiver is not None:
         constants, present = _parse(call)
         given = iter(tensors)

@@ -168,10 +168,13 @@ class _SideChannel(Channel):
     def __init__(
         self, parent: Any, name: str, ranks: Sequence[int], timeout: timedelta | None
     ) -> None:
+        import torch
         import torch.distributed as dist
 
         super().__init__(timeout)
-        store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(parent))
+        store = torch._C._distributed_c10d.PrefixStore(
+            name, dist.distributed_c10d._get_process_group_store(parent)
+        )
         place = ranks.index(parent.rank()), len(ranks)
         try:
             self._group = dist.ProcessGroupGloo(store, *place, timeout or timedelta(minutes=30))

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
 
 from truetally.errors import InputError
@@ -49,6 +49,9 @@ class History:
             content = json.loads(saved["payload"])
             totals = {name: codec.decode(data) for name, data in content["totals"].items()}
             totals = {"run": totals["run"], **totals}
-            return cls(Position(**content["position"]), totals, codec.decode(content["shared"]))
+            position = Position(**content["position"])
+            if [type(part) for part in astuple(position)] != [str, str, int]:
+                raise ValueError("its place in the log is malformed")
+            return cls(position, totals, codec.decode(content["shared"]))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"this Tally state is damaged: {error}") from None

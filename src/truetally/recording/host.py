@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetally.recording.operands import Batch, is_integer
+from truetally.recording.operands import Batch, is_integer, shape_of
 from truetally.recording.partials import Groups, Latest
 from truetally.states import Distribution, Max, Mean, Min, State, Sum
 from truetally.states.arithmetic import is_finite
@@ -30,6 +30,12 @@ def unwrap(approximate: float, wrapped: int) -> int:
 
 def mean(cls: type[Mean], batch: Batch) -> Mean:
     """Reduce weighted observations."""
+    if type(batch.weights) is int and batch.weights == 1:  # the usual case, as of token losses
+        (values,) = _kept(batch, batch.values)
+        with np.errstate(all="ignore"):
+            total = float(values.astype(np.float64).sum())
+        if math.isfinite(total):
+            return cls(total, values.size)
     values, weights = _kept(batch, batch.values, batch.weights)
     if (weights < 0).any():
         raise ValueError(NEGATIVE_WEIGHT)
@@ -108,12 +114,16 @@ def grouped(reduce: Callable[[Batch], State], batch: Batch) -> Groups:
 
 def _kept(batch: Batch, *parts: Any) -> list[Array]:
     """Return these parts of the batch, flat, without the masked elements."""
-    shape = np.broadcast_shapes(*(np.shape(part) for part in batch.parts() if part is not None))
-    arrays = [np.broadcast_to(part, shape) for part in parts]
+    shape = shape_of(batch.values) or np.broadcast_shapes(*map(shape_of, batch.parts()))
+
+    def spread(part: Any) -> Array:
+        array = np.asarray(part)
+        return array if array.shape == shape else np.broadcast_to(array, shape)
+
     if batch.mask is None:
-        return [array.reshape(-1) for array in arrays]
-    keep = np.broadcast_to(np.asarray(batch.mask) != 0, shape)
-    return [array[keep] for array in arrays]
+        return [spread(part).reshape(-1) for part in parts]
+    keep = spread(batch.mask).astype(bool, copy=False)
+    return [spread(part)[keep] for part in parts]
 
 
 def _total(terms: Array) -> float:

@@ -11,7 +11,7 @@ from truetally.recording.buffer import FOLD_AT
 from truetally.recording.host import NEGATIVE_WEIGHT
 from truetally.recording.kinds import Kind
 from truetally.recording.layout import Layout, Replicated
-from truetally.recording.operands import SCALARS, scalar
+from truetally.recording.operands import SCALARS, is_device_scalar, scalar
 from truetally.recording.scopes import Scopes
 
 Labels = Sequence[object] | None
@@ -44,11 +44,11 @@ class Intake(Scopes):
         if type(number) is not float:
             number = SCALARS.get(type(number), scalar)(number)
             if type(number) is not float and type(number) is not int:
-                return False
+                return self._copy(kind, name, number, weight, total is not None)
         if type(weight) is not int:
             weight = SCALARS.get(type(weight), scalar)(weight)
             if type(weight) is not int and type(weight) is not float:
-                return False
+                return self._copy(kind, name, number, weight, total is not None)
         if weight < 0:
             return False
         pair = number * weight if total is None else number, weight
@@ -68,15 +68,23 @@ class Intake(Scopes):
             if type(value) is float or type(value) is int:
                 self._append(kind, name, (value, next(self._stamps)) if kind.paired else value)
                 return
+            if self._copy(kind, name, value, next(self._stamps) if kind.paired else 1, False):
+                return
         self._observe(kind, name, value, 1, mask, replicated)
 
+    def _copy(self, kind: Kind, name: str, value: Any, weight: Any, summed: bool) -> bool:
+        """Record a pair of scalars of which at least one is on a device, or return `False`."""
+        if not (type(value) is float or type(value) is int or is_device_scalar(value)):
+            return False
+        if not (weight >= 0 if type(weight) in (int, float) else is_device_scalar(scalar(weight))):
+            return False
+        if not self._paused:
+            self._buffer(kind, name).copy(value, weight, summed)
+        return True
+
     def _append(self, kind: Kind, name: str, observation: Any) -> None:
-        buffer = self._route.get(name)
-        if buffer is None or buffer.kind is not kind:
-            if self._paused:
-                return
-            buffer = self._buffer(kind, name)
-        buffer.append(observation)
+        if not self._paused:
+            self._buffer(kind, name).append(observation)
 
     def _observe(
         self,

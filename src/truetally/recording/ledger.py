@@ -113,6 +113,7 @@ class Ledger:
         self.history = History.load(saved)
         self.drop_own()
         self._branch, self._resumed = new_id(), self.last_step
+        self._warn_of_misuse(self.history.totals["run"].then(self.history.shared))
 
     def drop_own(self) -> None:
         """Forget this process's part of the open window."""

@@ -79,4 +79,5 @@ def _blame(name: str, merged: State | None, messages: Sequence[Message]) -> Inva
 
 def _listed(ranks: list[str]) -> str:
     more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
-    return f"rank{'s' * (len(ranks) > 1 or not ranks[0].isdigit())} {', '.join(ranks[:_RANKS_NAMED])}{more}"
+    plural = len(ranks) > 1 or not ranks[0].isdigit()
+    return f"rank{'s' * plural} {', '.join(ranks[:_RANKS_NAMED])}{more}"

@@ -1,5 +1,6 @@
 """Turns what users pass into numbers, NumPy arrays, or tensors that stay on their device."""
 
+import math
 import numbers
 import sys
 from collections.abc import Callable
@@ -133,15 +134,33 @@ def batch(
         other = shape_of(part)
         if other and other != shape:
             shape = _broadcast(shape, other, role)
-    sizes = [int(np.prod(s)) for s in (shape, shape_of(made.values), shape_of(made.weights))]
-    if summed and len(set(sizes)) > 1:
+    if summed and not math.prod(shape) == _size(made.values) == _size(made.weights):
         raise ValueError(
             f"each total needs a weight of its own, but the shapes are {shape_of(made.values)} "
             f"and {shape_of(made.weights)}; sum them first"
         )
     if ids is not None and not is_integer(made.ids):
         raise TypeError("by= takes integer group ids, each an index into labels")
+    if shape and math.prod(shape) == 1 and mask is None and ids is None:
+        # One element takes the way of scalars, which costs a device a single kernel.
+        made.values, made.weights = _only_element(made.values), _only_element(made.weights)
     return made
+
+
+def _size(part: Any) -> int:
+    return math.prod(shape_of(part))
+
+
+def _only_element(part: Any) -> Any:
+    if isinstance(part, np.ndarray):
+        return scalar(part.item())
+    return part.reshape(()) if shape_of(part) else part
+
+
+def is_device_scalar(part: Any) -> bool:
+    """Tell a plain, real, 0-d tensor that is not on the CPU."""
+    is_plain = SCALARS.get(type(part)) is _from_tensor
+    return is_plain and not (part.ndim or part.is_cpu or part.is_complex())
 
 
 def _broadcast(shape: tuple[int, ...], other: tuple[int, ...], role: str) -> tuple[int, ...]:

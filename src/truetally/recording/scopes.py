@@ -108,6 +108,9 @@ class Scopes:
 
     def _buffer(self, kind: Kind, name: str) -> Buffer:
         """Return the buffer for a call without options, and remember the way to it."""
+        buffer = self._route.get(name)
+        if buffer is not None and buffer.kind is kind:
+            return buffer
         self._names.claim(self._key(name), f"{kind.name}()")
         replicas = self._layout.replicas(None, kind.replicated, ())
         buffer = self._route[name] = self._buffer_at(kind, name, replicas)

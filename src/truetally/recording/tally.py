@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
 
@@ -170,11 +170,11 @@ class Tally(Recorder):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __deepcopy__(self, memo: object) -> Self:
+    def __deepcopy__(self, memo: Any) -> Self:
         """A copy of a model that holds a Tally records in the same one."""
         return self
 
-    def __reduce__(self) -> NoReturn:
+    def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(
             "a Tally cannot be pickled: save its state_dict(), or make one in each process"
         )

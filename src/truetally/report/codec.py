@@ -20,6 +20,11 @@ def decode(data: dict[str, Any]) -> Report:
     try:
         elapsed = codec.decode([Elapsed.kind, data["elapsed"]])
         assert isinstance(elapsed, Elapsed)
+        durations = elapsed.seconds, *elapsed.phases.values(), *elapsed.rank_seconds.values()
+        if type(data["step"]) is not int or not all(isinstance(d, int | float) for d in durations):
+            raise ValueError("malformed window: its step or its times are not numbers")
+        if not all(type(phase) is str for phase in (*elapsed.phases, *elapsed.rank_seconds)):
+            raise ValueError("malformed window: a phase has no name")
         states = {name: codec.decode(state) for name, state in data["states"].items()}
         return Report(states, step=data["step"], elapsed=elapsed)
     except (KeyError, TypeError, AttributeError) as error:

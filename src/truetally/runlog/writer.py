@@ -69,11 +69,9 @@ class LogWriter:
             lines.append(_line(header | resumes | {"version": __version__, "time": time.time()}))
         self._position = after
         line = _window(report, after)
-        too_long = (
-            len(line) > limits.LINE_BYTES
-            and f"its window took {len(line):,} bytes in the log, where a line may have {limits.LINE_BYTES:,}"
-        )
-        if too_long:
+        too_long = ""
+        if len(line) > limits.LINE_BYTES:
+            too_long = f"it took {len(line):,} bytes, and a line may have {limits.LINE_BYTES:,}"
             states = dict.fromkeys(report.states, Invalid(too_long))
             line = _window(
                 Report(states, step=report.step, elapsed=report.elapsed, values=report), after

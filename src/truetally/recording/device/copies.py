@@ -8,14 +8,24 @@ import torch
 from torch import Tensor
 
 from truetally.recording.deferred import Deferred
-from truetally.recording.device.transfer import Array, widen
+from truetally.recording.device.transfer import Array, wait_for, widen
 from truetally.recording.operands import Batch
 from truetally.states import State
 
 
-def keep(part: Any) -> Any:
-    """Copy a scalar tensor, which its owner may change later. A number is safe as it is."""
-    return widen(part, copy=True) if isinstance(part, Tensor) else part
+def keep(part: Any) -> tuple[Any, Any]:
+    """Return a scalar that its owner cannot change, and what those that stack with it share."""
+    if type(part) is int or type(part) is float:
+        return part, type(part)
+    copy = widen(part.detach() if part.requires_grad else part, copy=True)
+    return copy, (copy.device, copy.dtype)
+
+
+def wait_for_pair(pair: tuple[Any, Any]) -> None:
+    """Wait for the devices that hold this pair."""
+    for part in pair:
+        if isinstance(part, Tensor):
+            wait_for(part.device)
 
 
 class Copies(Deferred):

@@ -22,7 +22,8 @@ def widest_float(device: torch.device) -> torch.dtype:
 def widen(tensor: Tensor, *, copy: bool = False) -> Tensor:
     """Convert to int64 if that holds every value of the dtype, or else to the widest float."""
     floating = tensor.is_floating_point() or tensor.dtype is torch.uint64
-    return tensor.to(widest_float(tensor.device) if floating else torch.int64, copy=copy)
+    wide = torch.float32 if tensor.is_mps else torch.float64
+    return tensor.to(wide if floating else torch.int64, copy=copy)
 
 
 def upload(part: Any, device: torch.device) -> Tensor:
