@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import sacrebleu
 import torch
+from devices import Clock, Remote, on_cpu, remote
 
 import truetally as tt
-from devices import Clock, Remote, on_cpu, remote
 from truetally.integrations.fairseq import meters, metrics
 
 anywhere = pytest.mark.parametrize("tensor", [on_cpu, remote])
@@ -187,7 +187,8 @@ def test_speeds_and_stopwatches(clock):
             metrics.log_stop_time("per_sentence", weight=4)
             metrics.log_stop_time("train_wall", prehook=synchronize)
             metrics.log_speed("wps", 30)
-    assert values() == values("train") == dict(wps=10, wall=6, train_wall=6, per_sentence=0.5)
+    expected = {"wps": 10, "wall": 6, "train_wall": 6, "per_sentence": 0.5}
+    assert values() == values("train") == expected
 
 
 @anywhere

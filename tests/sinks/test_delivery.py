@@ -12,7 +12,7 @@ from truetally.sinks import courier
 from truetally.sinks.service import ServiceSink
 
 
-class Gated(ServiceSink):
+class Gated(ServiceSink, courier.Destination):
     """A service that holds each delivery until `gate` opens, and fails the first `failures`."""
 
     batch, interval = 2, 0.0
@@ -33,9 +33,6 @@ class Gated(ServiceSink):
             raise ConnectionError("down")
         self.received += [(parcel.report.step, parcel.resumed) for parcel in parcels]
         self.delivered.set()
-
-    def finish(self, failed):
-        pass
 
 
 def run(program, *args, cwd=None):

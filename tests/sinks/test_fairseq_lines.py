@@ -4,9 +4,9 @@ import math
 import re
 
 import pytest
+from devices import Clock
 
 import truetally as tt
-from devices import Clock
 from truetally.sinks import Console
 from truetally.states import Elapsed
 

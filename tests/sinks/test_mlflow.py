@@ -64,6 +64,14 @@ def test_the_active_run_is_used_and_left_running(store):
     assert (run.info.status, run.data.metrics["loss"]) == ("RUNNING", 2.0)
 
 
+def test_the_experiment_that_was_set_is_the_default(store, monkeypatch):
+    monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")  # both are put back afterwards
+    experiment, sink = mlflow.set_experiment("chosen"), MLflow()
+    train(sink, [(1, 2.0)])
+    assert store.get_run(sink.run_id).info.experiment_id == experiment.experiment_id
+
+
 def test_of_two_flushes_at_one_step_the_later_is_the_latest(store, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 1.7e9)
     sink = MLflow()

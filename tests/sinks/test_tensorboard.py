@@ -6,11 +6,11 @@ import time
 
 import numpy as np
 import pytest
+from ranks import on_ranks
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
 import truetally as tt
-from ranks import on_ranks
 from truetally.sinks import TensorBoard
 from truetally.states.tensor_stats import TensorStats
 

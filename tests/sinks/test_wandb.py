@@ -1,8 +1,10 @@
 """Runs are read back from the files of W&B's offline mode."""
 
+import contextlib
 import json
 import math
 import os
+import signal
 import struct
 import subprocess
 import sys
@@ -54,6 +56,15 @@ def rows(folder):
         }
         for row in records(folder, "history")
     ]
+
+
+def errors_of(program, folder):
+    """Run a program with a W&B helper process of its own, and return its standard error."""
+    environment = {k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"}
+    with open(folder / "stderr", "w") as file:
+        command = [sys.executable, "-c", program]
+        subprocess.run(command, cwd=folder, env=environment, stderr=file, timeout=90)
+    return (folder / "stderr").read_text()
 
 
 def test_rows_survive_shared_steps_and_a_rewind(tmp_path):
@@ -126,12 +137,25 @@ tally.sum("n", 1)
 tally.flush(1)
 raise RuntimeError("out of memory")
 """
-    environment = {k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"}
-    done = subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True
-    )
-    assert done.stderr.decode().endswith("RuntimeError: out of memory\n")
+    assert errors_of(program, tmp_path).endswith("RuntimeError: out of memory\n")
     assert rows(tmp_path) == [{"step": 1, "n": 1}] and records(tmp_path, "exit")[0].exit_code == 1
+
+
+def test_a_frozen_client_does_not_hold_the_exit(tmp_path):
+    program = """
+import os, pathlib, signal, time, wandb, truetally as tt
+tt.sinks.WandB(dir=".", timeout=0.2).write(tt.Report(values={"n": 1}))
+while wandb.run is None:
+    time.sleep(0.01)
+pid = wandb.setup()._connection._proc._process.pid
+pathlib.Path("pid").write_text(str(pid))
+os.kill(pid, signal.SIGSTOP)
+"""
+    try:
+        assert "still busy after timeout=0.2" in errors_of(program, tmp_path)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
 
 
 def test_misuse_raises_at_once():

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from truetally.errors import warn
 from truetally.report import Report
@@ -24,17 +24,21 @@ class Parcel(NamedTuple):
     resumed: int | None
 
 
-class Destination(Protocol):
-    """A connection to a service. Only the courier's thread calls it, so it may block."""
+class Destination:
+    """A connection to a service. The courier's thread sends and finishes, so those may block."""
 
     batch: int  # the most parcels for one `send`
     interval: float  # seconds to let parcels gather between deliveries
 
     def send(self, parcels: Sequence[Parcel]) -> None:
         """Connect if need be, and deliver. If this raises, the parcels will be offered again."""
+        raise NotImplementedError
 
     def finish(self, failed: bool) -> None:
         """Disconnect. `failed` says that an exception is ending the run."""
+
+    def abandon(self) -> None:
+        """Learn, on the closing thread, that the courier has stopped waiting for the service."""
 
 
 class Courier:
@@ -94,6 +98,7 @@ class Courier:
             missed = self._dropped + len(self._carried) + len(self._waiting)
             self._waiting.clear()
         if self._thread.is_alive():
+            self._destination.abandon()
             cause = f"it was still busy after timeout={self._timeout:g} seconds"
         else:
             cause = self._error or "it fell behind"

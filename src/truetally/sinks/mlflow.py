@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlparse
 
-from truetally.sinks.courier import Parcel
+from truetally.sinks.courier import Destination, Parcel
 from truetally.sinks.series import Series
 from truetally.sinks.service import TIMEOUT, ServiceSink, client
 from truetally.states.arithmetic import as_float
@@ -51,7 +51,8 @@ class MLflow(ServiceSink):
         client("mlflow")
         uri = None if tracking_uri is None else os.fspath(tracking_uri)
         labels = {key: str(value) for key, value in (tags or {}).items()}
-        self._run = _Run(uri, experiment, run_name, labels, run_id, ours=run_id is not None)
+        self._run = _Run(uri, experiment, run_name, labels, run_id)
+        self._follows = experiment is None and run_name is None and run_id is None
         self._separator = separator
         self._series: Series | None = None
 
@@ -65,10 +66,10 @@ class MLflow(ServiceSink):
         run.uri = run.uri or mlflow.get_tracking_uri()
         # The active run belongs to a thread, so it is looked up on this one.
         active = mlflow.active_run() if run.uri == mlflow.get_tracking_uri() else None
-        if active is not None and active.info.run_id == run.id:
-            run.ours = False
-        elif not run.ours and run.experiment is None and run.name is None:
+        if self._follows and not run.ours:
             run.id = os.environ.get("MLFLOW_RUN_ID") if active is None else active.info.run_id
+        else:
+            run.ours = active is None or active.info.run_id != run.id
         if self._series is None:
             scheme = urlparse(run.uri).scheme  # one letter is a Windows drive
             default = "." if scheme == "file" or len(scheme) < 2 else "/"
@@ -96,11 +97,11 @@ class _Run:
     name: str | None
     tags: dict[str, str]
     id: str | None
-    ours: bool  # the sink sets its status; otherwise whoever started it does
+    ours: bool = False  # the sink sets its status; otherwise whoever started it does
     milliseconds: int = 0  # the latest timestamp used
 
 
-class _Tracker:
+class _Tracker(Destination):
     batch = 256  # the client cuts these into requests of 1,000 metrics
     interval = 5.0  # most of the cost of a request is the same however little it carries
 

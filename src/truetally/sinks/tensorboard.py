@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from truetally.errors import printable
-from truetally.sinks.courier import Parcel
+from truetally.sinks.courier import Destination, Parcel
 from truetally.sinks.series import Series
 from truetally.sinks.service import TIMEOUT, ServiceSink, client
 from truetally.states.arithmetic import as_float
@@ -47,7 +47,7 @@ class TensorBoard(ServiceSink):
         return _EventFile(self._folder, self._series)
 
 
-class _EventFile:
+class _EventFile(Destination):
     """Uses TensorBoard's record writer without its `EventFileWriter`, whose own thread dies at
     the first failed write.
     """

@@ -1,11 +1,13 @@
 """Scalars and histograms in a Weights & Biases run."""
 
+import atexit
 import inspect
 import re
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from truetally.sinks.courier import Parcel
+from truetally.sinks.courier import Destination, Parcel
 from truetally.sinks.series import Series
 from truetally.sinks.service import TIMEOUT, ServiceSink, client
 from truetally.states.arithmetic import as_float
@@ -60,7 +62,7 @@ def spell(key: str) -> str:
     return re.sub(r"[^\w/]|^(?=\d|$)", "_", key)
 
 
-class _History:
+class _History(Destination):
     batch = 1  # a row cannot be taken back, so a retry must not repeat any
     interval = 0.0  # the client batches by itself
 
@@ -94,6 +96,24 @@ class _History:
     def finish(self, failed: bool) -> None:
         if self._ours and self._run is not None:
             self._run.finish(exit_code=int(failed))
+
+    def abandon(self) -> None:
+        # W&B's exit handler waits for its helper process without limit, but `teardown` takes that
+        # handler's place. The thread starts now because Python 3.12 starts none at exit.
+        def tear_down() -> None:
+            exiting.wait()
+            self._wandb.teardown()
+
+        def at_exit() -> None:
+            if self._wandb.run in (None, self._run):  # another run is for its owner to wait for
+                exiting.set()
+                thread.join(max(self._timeout, 1.0))
+
+        if self._ours:
+            exiting = threading.Event()
+            thread = threading.Thread(target=tear_down, daemon=True)
+            thread.start()
+            atexit.register(at_exit)
 
     def _start(self) -> Any:
         options = dict(self._options)
