@@ -1,12 +1,7 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
-
-# Ranks and commands that the tests start inherit these.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
 @pytest.fixture(scope="session")

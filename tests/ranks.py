@@ -15,7 +15,7 @@ import cloudpickle
 
 # Children fork from a server that has imported torch once, so a world starts in under a second.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "truetally"])
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed", "truetally"])
 
 
 def on_ranks(world_size, function, *args, timeout=120, dying=()):

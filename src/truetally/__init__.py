@@ -38,7 +38,7 @@ __all__ = [
 ]
 
 # These load on first use, so that `import truetally` loads neither torch nor Numba.
-_ON_DEMAND = ("bmuf", "health", "integrations", "numerics", "speed", "testing")
+_ON_DEMAND = ("analysis", "bmuf", "health", "integrations", "numerics", "speed", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:
