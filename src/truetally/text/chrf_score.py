@@ -1,42 +1,81 @@
-"""chrF and chrF++ as a state of integers."""
+"""chrF and chrF++."""
 
-import string
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import field
+from typing import Any
 
-from truetally.states import Readings, State, Undefined
-from truetally.text.segments import References, pair_up
-from truetally.version import __version__
+import numpy as np
+
+from truetally.text.counting import total
+from truetally.text.metric import TextMetric, whole_number
+from truetally.text.ngrams import Ngrams, count_ngrams, f_score, matches
+from truetally.text.segments import Batch, Integers, References
+from truetally.text.tokenizers import tokenize_chrf
 
 
-class Chrf(State, kind="chrf"):
-    """For each order, the n-grams of the hypotheses, of the references, and of both."""
+class Chrf(TextMetric, kind="chrf"):
+    """chrF's sufficient statistics.
 
-    settings = ("char_order", "word_order", "beta")
+    For each character order and then each word order, `statistics` holds three counts: the
+    n-grams of the hypotheses, of the references, and of both.
+    """
+
+    settings = ("char_order", "word_order", "beta", "lowercase", "whitespace", "eps_smoothing")
+    _plain_seconds = 9e-7
 
     statistics: tuple[int, ...] = ()
-    segments: dict[int, int] = field(default_factory=dict)
     char_order: int = 6
     word_order: int = 0
-    beta: int = 2
+    beta: float = 2
+    lowercase: bool = False
+    whitespace: bool = False
+    eps_smoothing: bool = False
 
     @property
-    def score(self) -> float:
-        if not self.segments:
-            return Undefined("there are no segments")
-        return _f_score(self.statistics, self.beta)
+    def name(self) -> str:
+        return f"chrF{self.beta:g}{'+' * self.word_order}"
 
-    @property
-    def signature(self) -> str:
-        nrefs = "var" if len(self.segments) > 1 else next(iter(self.segments), 0)
-        return (
-            f"nrefs:{nrefs}|case:mixed|eff:yes|nc:{self.char_order}|nw:{self.word_order}|space:no"
-            f"|version:truetally-{__version__}"
-        )
+    def _score(self) -> float:
+        return self._f_score(self.statistics)
 
-    def read(self) -> Readings:
-        return {"value": self.score}
+    def _f_score(self, row: Sequence[int]) -> float:
+        return f_score(row, self.beta**2, self.eps_smoothing)
+
+    def _signed(self) -> dict[str, object]:
+        return {
+            "case": "lc" if self.lowercase else "mixed",
+            "eff": not self.eps_smoothing,
+            "nc": self.char_order,
+            "nw": self.word_order,
+            "space": self.whitespace,
+        }
+
+    def _fields_of(self, row: list[int], nrefs: int) -> dict[str, Any]:
+        return {"statistics": tuple(row)}
+
+    def _rows(self, batch: Batch, fast: bool) -> Integers:
+        if self.lowercase:
+            batch = batch.map(str.lower)
+        if fast:
+            from truetally.text.fast.rows import chrf_rows
+
+            orders = {"every" if self.whitespace else "char": self.char_order}
+            orders["chrf"] = self.word_order
+            return chrf_rows(batch, orders, self.beta**2, self.eps_smoothing)
+        return np.array([self._best_row(hyp, refs) for hyp, refs in batch], np.int64)
+
+    def _best_row(self, hypothesis: str, references: list[str]) -> list[int]:
+        hyp, rows = self._ngrams(hypothesis), []
+        for reference in references:
+            row = []
+            for ours, theirs in zip(hyp, self._ngrams(reference), strict=True):
+                row += [ours.total() if theirs else 0, theirs.total(), matches(ours, theirs)]
+            rows.append(row)
+        return max(rows, key=self._f_score)
+
+    def _ngrams(self, text: str) -> list[Ngrams]:
+        characters = text if self.whitespace else "".join(text.split())
+        words = tokenize_chrf(text) if self.word_order else []
+        return count_ngrams(characters, self.char_order) + count_ngrams(words, self.word_order)
 
 
 def chrf(
@@ -45,44 +84,28 @@ def chrf(
     *,
     char_order: int = 6,
     word_order: int = 0,
-    beta: int = 2,
+    beta: float = 2,
+    lowercase: bool = False,
+    whitespace: bool = False,
+    eps_smoothing: bool = False,
+    remove_subwords: str | None = None,
+    force: bool = False,
 ) -> Chrf:
-    """Count chrF's statistics. `word_order=2` gives chrF++."""
+    """Count chrF's statistics, against each segment's best reference. `word_order=2` is chrF++.
 
-    def ngrams(text: str) -> list[Counter[Sequence[str]]]:
-        words = tuple(part for word in text.split() for part in _parts(word))
-        return [
-            Counter(units[i : i + n] for i in range(len(units) - n + 1))
-            for units, order in (("".join(text.split()), char_order), (words, word_order))
-            for n in range(1, order + 1)
-        ]
+    The arguments are as for `bleu`, and the options are those of sacreBLEU's `CHRF`.
 
-    state = Chrf((), {}, char_order, word_order, beta)
-    for hypothesis, texts in pair_up(hypotheses, references):
-        hyp = ngrams(hypothesis)
-        rows = [
-            tuple(
-                count
-                for h, r in zip(hyp, ngrams(text), strict=True)
-                for count in (h.total() if r else 0, r.total(), (h & r).total())
-            )
-            for text in texts
-        ]
-        best = max(rows, key=lambda row: _f_score(row, beta))
-        state += Chrf(best, {len(texts): 1}, char_order, word_order, beta)
-    return state
-
-
-def _parts(word: str) -> list[str]:
-    if len(word) > 1 and word[-1] in string.punctuation:
-        return [word[:-1], word[-1]]
-    return [word[0], word[1:]] if len(word) > 1 and word[0] in string.punctuation else [word]
-
-
-def _f_score(row: Sequence[int], beta: int) -> float:
-    orders = [row[i : i + 3] for i in range(0, len(row), 3) if row[i] and row[i + 1]]
-    if not any(both for _, _, both in orders):
-        return 0.0
-    precision = sum(both / hyp for hyp, _, both in orders) / len(orders)
-    recall = sum(both / ref for _, ref, both in orders) / len(orders)
-    return 100 * ((1 + beta**2) * precision * recall / (beta**2 * precision + recall))
+    >>> print(chrf(["a cat, sat"], ["the cat sat"], word_order=2))
+    chrF2++ = 26.58
+    """
+    if not 0 <= beta <= 1000:
+        raise ValueError(f"beta is {beta}; it must be from 0 to 1,000")
+    blank = Chrf(
+        char_order=whole_number("char_order", char_order, least=0 if word_order else 1),
+        word_order=whole_number("word_order", word_order, least=0),
+        beta=int(beta) if beta == int(beta) else float(beta),
+        lowercase=bool(lowercase),
+        whitespace=bool(whitespace),
+        eps_smoothing=bool(eps_smoothing),
+    )
+    return total(blank, hypotheses, references, remove_subwords, force)
