@@ -1,15 +1,21 @@
+import io
 import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 
 import pytest
+import torch
+from ranks import on_ranks
 
+import truetally.cli.train
+from truetally.cli import main
 from truetally.recipes.demo.grammar import generate
+from truetally.recipes.ranks import Rank
 
-TINY_MODEL = ["--encoder-embed-dim=32", "--encoder-ffn-embed-dim=32", "--vocab-size=200"]
-TINY_MODEL += ["--encoder-layers=1", "--decoder-layers=1"]
+TINY_ENCODER = ["--encoder-embed-dim=32", "--encoder-ffn-embed-dim=32", "--encoder-layers=1"]
+TINY_ENCODER += ["--vocab-size=200"]
 
 
 @pytest.fixture
@@ -33,7 +39,42 @@ def run_dir(tmp_path):
 def train_words(corpus, run_dir):
     """The command line that trains a tiny model on `corpus`, without the program's name."""
     words = ["train", "translation", str(corpus), "-s", "en", "-t", "de"]
-    return [*words, "--save-dir", str(run_dir), *TINY_MODEL]
+    return [*words, "--save-dir", str(run_dir), *TINY_ENCODER, "--decoder-layers=1"]
+
+
+@pytest.fixture
+def mlm_words(corpus, run_dir):
+    """The same for a masked language model, on the corpus's English."""
+    words = ["train", "mlm", str(corpus / "train.en"), "--tokens-per-sample=24"]
+    return [*words, "--save-dir", str(run_dir), *TINY_ENCODER]
+
+
+@pytest.fixture
+def spread(monkeypatch):
+    """Runs a command on real ranks that start sooner than its own, and returns each one's output.
+
+    Each rank first calls `before(index)`, a function local to the test, if that is given.
+    """
+
+    def spread(world_size, *words, before=None):
+        def one_rank(index, job):
+            if before:
+                before(index)
+            with redirect_stdout(io.StringIO()) as output:
+                job(Rank(index, world_size, torch.device("cpu")))
+            return output.getvalue()
+
+        outputs = []
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                truetally.cli.train,
+                "launch",
+                lambda job, *_, **__: outputs.extend(on_ranks(world_size, one_rank, job)),
+            )
+            assert main(list(map(str, words))) == 0
+        return outputs
+
+    return spread
 
 
 @pytest.fixture

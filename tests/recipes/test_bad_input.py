@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 
 import pytest
 
@@ -75,10 +76,24 @@ def test_a_read_only_folder_is_named(refusal, run_dir):
         ("--encoder-embed-dim=30", "among 4 attention heads"),
         ("--vocab-size=10", "use at least"),
         ("--max-tokens=2", "every training pair is longer than --max-tokens 2"),
+        ("--decoder-embed-dim=30", "--decoder-embed-dim 30 cannot be divided"),
+        ("--arch=lstm", "expected compact or"),
+        ("--fp16 --bf16", "one of --fp16 and --bf16"),
+        ("--block-momentum=0", "--block-momentum does nothing without --use-bmuf"),
+        ("--fp16-init-scale=8", "does nothing without --fp16"),
+        ("--optimizer=sgd --adam-eps=1", "does nothing without --optimizer adam"),
+        ("--criterion=cross_entropy --label-smoothing=0.1", "without --criterion label_smoothed"),
+        ("--best-checkpoint-metric=blue", "expected loss or nll_loss or ppl or bleu"),
+        ("--best-checkpoint-metric=bleu --maximize-best-checkpoint-metric", "needs --eval-bleu"),
     ],
 )
 def test_an_unusable_setting_is_explained(refusal, flag, cause):
-    assert cause in refusal(flag)
+    assert cause in refusal(*re.split(" (?=--)", flag))
+
+
+def test_a_missing_extra_is_named_before_training(refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sacremoses", None)
+    assert "'moses' extra" in refusal("--eval-bleu-detok=moses")
 
 
 def test_a_world_size_that_contradicts_torchrun_is_refused(refusal, monkeypatch):

@@ -1,6 +1,7 @@
 """However a run ends, its ranks end with it.
 
-Ranks hold the command's output pipes open, so `communicate` returns only once all are gone.
+Ranks and their workers hold the command's output pipes open, so `communicate` returns only once
+all are gone.
 """
 
 import os
@@ -15,8 +16,9 @@ from truetally.recipes.launch import launch
 
 @pytest.fixture
 def training(train_words, start):
-    process = start(*train_words, "--distributed-world-size=2", "--max-update=1000000000")
-    assert "training" in process.stdout.readline()
+    flags = ["--distributed-world-size=2", "--max-update=1000000000", "--num-workers=2"]
+    process = start(*train_words, *flags)
+    assert any(line.startswith("step") for line in process.stdout)
     return process
 
 

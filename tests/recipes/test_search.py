@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from truetally.recipes.options import ModelOptions, SearchOptions
-from truetally.recipes.transformer import pad
+from truetally.recipes.transformer import to_device
 from truetally.recipes.translation.model import Translator
 from truetally.recipes.translation.search import beam_search
-from truetally.recipes.vocabulary import BOS, EOS
+from truetally.recipes.vocabulary import BOS, EOS, pad
 
 WORDS = [4, 5, 6]
 SOURCES = [[4, 5, 6, 6, 4, EOS], [5, EOS], [6, 4, 4, EOS], [EOS]]
@@ -32,7 +32,9 @@ def log_probability(model, source, output):
 @pytest.mark.parametrize(("seed", "lenpen"), [(0, 1.0), (1, 0.0), (2, 2.0)])
 def test_a_wide_beam_finds_the_best_of_all_outputs(seed, lenpen):
     model, limits = random_model(seed), [3, 2, 3, 0]
-    found = beam_search(model, pad(SOURCES, CPU), limits, SearchOptions(beam=50, lenpen=lenpen))
+    found = beam_search(
+        model, to_device(pad(SOURCES), CPU), limits, SearchOptions(beam=50, lenpen=lenpen)
+    )
 
     for source, limit, output in zip(SOURCES, limits, found, strict=True):
         scores = {
@@ -46,7 +48,7 @@ def test_a_wide_beam_finds_the_best_of_all_outputs(seed, lenpen):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_beam_of_one_is_greedy(seed):
     model = random_model(seed)
-    found = beam_search(model, pad(SOURCES, CPU), [8] * 4, SearchOptions(beam=1))
+    found = beam_search(model, to_device(pad(SOURCES), CPU), [8] * 4, SearchOptions(beam=1))
 
     for source, output in zip(SOURCES, found, strict=True):
         greedy = []
@@ -62,14 +64,14 @@ def test_a_beam_of_one_is_greedy(seed):
 def test_an_output_does_not_depend_on_the_rest_of_its_batch(seed):
     model, limits, options = random_model(seed), [9, 3, 12, 5], SearchOptions(beam=3, lenpen=2.0)
     alone = [
-        beam_search(model, pad([source], CPU), [limit], options)[0]
+        beam_search(model, torch.tensor([source]), [limit], options)[0]
         for source, limit in zip(SOURCES, limits, strict=True)
     ]
     assert any(alone)
-    assert beam_search(model, pad(SOURCES, CPU), limits, options) == alone
+    assert beam_search(model, to_device(pad(SOURCES), CPU), limits, options) == alone
 
 
 def test_a_diverged_model_gives_empty_outputs():
     model = random_model(0)
     model.output.weight.fill_(math.nan)
-    assert beam_search(model, pad(SOURCES, CPU), [5] * 4, SearchOptions()) == [[]] * 4
+    assert beam_search(model, to_device(pad(SOURCES), CPU), [5] * 4, SearchOptions()) == [[]] * 4

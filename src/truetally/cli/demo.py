@@ -4,9 +4,9 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from truetally.cli.train import COUNT, SEED
 from truetally.errors import InputError, printable
 from truetally.recipes.demo import recipe as demo
+from truetally.recipes.flag_values import COUNT, SEED
 from truetally.recipes.launch import launch, under_torchrun
 from truetally.recipes.translation.recipe import HYPOTHESES_FILE
 from truetally.text.files import read_lines

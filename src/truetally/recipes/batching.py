@@ -1,13 +1,15 @@
 """Which examples make a batch, and which batch a rank takes at each update.
 
 The order is a pure function of the seed and the update's number, so ranks agree on it without
-communicating and there is no position in the data to keep.
+communicating, and three integers say where a run stands.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+Batches = Sequence[Sequence[int]]
 
 
 def batch_by_tokens(
@@ -31,37 +33,80 @@ def batch_by_tokens(
 
 
 @dataclass(frozen=True)
+class Place:
+    """A point between two updates: after `update`, with `batches` batches of `epoch` taken."""
+
+    update: int = 0
+    epoch: int = 1
+    batches: int = 0
+
+
+@dataclass(frozen=True)
 class Turn:
     """One rank's part in one update. A dummy turn only keeps the rank in step with the others."""
 
-    examples: Sequence[int]
+    update: int
     epoch: int
+    batches: Batches
+    everyones_batches: Batches
     is_dummy: bool
     ends_epoch: bool
 
 
 class Schedule:
-    """Deals every batch to exactly one rank in each epoch, in a new order each time."""
+    """Deals every batch to exactly one rank in each epoch, in a new order each time.
 
-    def __init__(self, batches: Sequence[Sequence[int]], world_size: int, seed: int) -> None:
+    A rank takes up to `update_freq` batches for an update. Dealing begins at `start`, which may
+    come from a schedule with other ranks or another `update_freq`.
+    """
+
+    def __init__(
+        self,
+        batches: Batches,
+        world_size: int,
+        seed: int,
+        update_freq: int = 1,
+        start: Place | None = None,
+    ) -> None:
         self._batches = batches
         self._world_size = world_size
         self._seed = seed
+        self._start = start or Place()
         self._orders: dict[int, list[int]] = {}
-        self.updates_per_epoch = -(-len(batches) // world_size)
+        self._per_update = world_size * update_freq
+        self.updates_per_epoch = -(-len(batches) // self._per_update)
+        self._left_in_first_epoch = -(-(len(batches) - self._start.batches) // self._per_update)
 
     def turn(self, update: int, rank: int) -> Turn:
         """What `rank` trains on in `update`. Updates and epochs count from 1."""
-        epochs_done, position = divmod(update - 1, self.updates_per_epoch)
-        order = self._order(epochs_done)
-        slot = position * self._world_size + rank
-        is_dummy = slot >= len(order)
+        before = self.place_after(update - 1)
+        end = before.batches + self._per_update
+        dealt = [self._batches[i] for i in self._order(before.epoch - 1)[before.batches : end]]
+        own = dealt[rank :: self._world_size]
         return Turn(
-            examples=self._batches[0][:1] if is_dummy else self._batches[order[slot]],
-            epoch=epochs_done + 1,
-            is_dummy=is_dummy,
-            ends_epoch=position + 1 == self.updates_per_epoch,
+            update=update,
+            epoch=before.epoch,
+            batches=own or [self._batches[0][:1]],
+            everyones_batches=dealt,
+            is_dummy=not own,
+            ends_epoch=end >= len(self._batches),
         )
+
+    def place_after(self, update: int) -> Place:
+        """Where the data stands once `update` is done."""
+        start, done = self._start, update - self._start.update
+        if done < self._left_in_first_epoch:
+            return Place(update, start.epoch, start.batches + done * self._per_update)
+        epochs, updates = divmod(done - self._left_in_first_epoch, self.updates_per_epoch)
+        return Place(update, start.epoch + 1 + epochs, updates * self._per_update)
+
+    def end_of(self, epoch: int) -> int:
+        """The last update of `epoch`, or the start if that epoch is over."""
+        start = self._start
+        if epoch < start.epoch:
+            return start.update
+        later = (epoch - start.epoch) * self.updates_per_epoch
+        return start.update + self._left_in_first_epoch + later
 
     def _order(self, epoch: int) -> list[int]:
         if epoch not in self._orders:

@@ -148,7 +148,7 @@ def _run_rank(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the starting process's to handle
     show_warnings_plainly()
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
 
@@ -177,10 +177,10 @@ def _report_failure(pipe: Connection, error: Exception) -> None:
     with suppress(BrokenPipeError):
         pipe.send_bytes(pickle.dumps(error))
     # Leaving would break the peers' connections, and their errors could be taken for the cause.
-    _exit_with_parent()
+    exit_with_parent()
 
 
-def _exit_with_parent() -> None:
+def exit_with_parent() -> None:
     """Leave no orphan, even when the starting process is killed and cannot end its ranks."""
     parent = multiprocessing.parent_process()
     assert parent is not None

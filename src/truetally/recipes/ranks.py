@@ -35,6 +35,21 @@ class Rank:
         dist.all_gather_object(items, item)
         return items
 
+    def gather_on_first(self, item: Item) -> list[Item]:
+        """As `gather`, for large items: the other ranks get an empty list."""
+        if self.world_size == 1:
+            return [item]
+        items: list[Any] = [None] * self.world_size if self.is_first else []
+        dist.gather_object(item, items or None, dst=0)
+        return items
+
+    def from_first(self, item: Item) -> Item:
+        """The first rank's `item`. All ranks must call it."""
+        items = [item]
+        if self.world_size > 1:
+            dist.broadcast_object_list(items, src=0)
+        return items[0]
+
 
 def count_gpus(cpu: bool) -> int:
     """How many GPUs a job may use on this machine."""

@@ -1,22 +1,26 @@
 """The parts of a pre-norm transformer: embeddings, attention and the encoder."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from truetally.recipes.options import ModelOptions
-from truetally.recipes.vocabulary import PAD
+from truetally.recipes.options import EncoderOptions
+from truetally.recipes.vocabulary import PAD, Ids
+from truetally.speed import transformer_flops
 
 
-def pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """Rows of ids as one tensor, filled on the right and copied without waiting for `device`."""
-    width = max(map(len, rows))
-    ids = torch.tensor([[*row, *[PAD] * (width - len(row))] for row in rows])
-    return ids.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else ids
+def to_device(ids: Ids, device: torch.device) -> Tensor:
+    """Copy ids to `device` without waiting for it."""
+    tensor = torch.from_numpy(ids)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def matrix_weights(module: nn.Module) -> int:
+    """How many of a module's weights take part in matrix products."""
+    return sum(part.weight.numel() for part in module.modules() if isinstance(part, nn.Linear))
 
 
 def visible(ids: Tensor) -> Tensor:
@@ -46,11 +50,11 @@ class Memory:
 class Embedding(nn.Module):
     """Token vectors plus sinusoids, which put no limit on the length."""
 
-    def __init__(self, vocabulary_size: int, options: ModelOptions) -> None:
+    def __init__(self, vocabulary_size: int, width: int, dropout: float) -> None:
         super().__init__()
-        self.width = options.encoder_embed_dim
+        self.width = width
         self.weight = nn.Parameter(torch.randn(vocabulary_size, self.width) / math.sqrt(self.width))
-        self.dropout = nn.Dropout(options.dropout)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, ids: Tensor, first_position: int = 0) -> Tensor:
         positions = torch.arange(first_position, first_position + ids.size(1), device=ids.device)
@@ -65,11 +69,11 @@ class Embedding(nn.Module):
 class Attention(nn.Module):
     """Multi-head attention, in two halves so that a `Memory` can be computed once and kept."""
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, memory_width: int | None = None) -> None:
         super().__init__()
         self.head_shape = (heads, width // heads)
         self.query = nn.Linear(width, width)
-        self.key_value = nn.Linear(width, 2 * width)
+        self.key_value = nn.Linear(memory_width or width, 2 * width)
         self.output = nn.Linear(width, width)
 
     def remember(self, states: Tensor, mask: Tensor | None = None) -> Memory:
@@ -91,24 +95,25 @@ class Attention(nn.Module):
 class FeedForward(nn.Sequential):
     """The position-wise block, with its norm and dropout."""
 
-    def __init__(self, options: ModelOptions) -> None:
-        width, hidden = options.encoder_embed_dim, options.encoder_ffn_embed_dim
+    def __init__(self, width: int, hidden: int, dropout: float) -> None:
         super().__init__(
             nn.LayerNorm(width),
             nn.Linear(width, hidden),
             nn.ReLU(),
             nn.Linear(hidden, width),
-            nn.Dropout(options.dropout),
+            nn.Dropout(dropout),
         )
 
 
 class EncoderLayer(nn.Module):
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: EncoderOptions) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(options.encoder_embed_dim)
         self.attention = Attention(options.encoder_embed_dim, options.encoder_attention_heads)
         self.dropout = nn.Dropout(options.dropout)
-        self.feed_forward = FeedForward(options)
+        self.feed_forward = FeedForward(
+            options.encoder_embed_dim, options.encoder_ffn_embed_dim, options.dropout
+        )
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         normed = self.norm(states)
@@ -122,11 +127,24 @@ class EncoderLayer(nn.Module):
 class Encoder(nn.Module):
     """Padded ids to one vector for each position."""
 
-    def __init__(self, vocabulary_size: int, options: ModelOptions) -> None:
+    def __init__(self, vocabulary_size: int, options: EncoderOptions) -> None:
         super().__init__()
-        self.embedding = Embedding(vocabulary_size, options)
+        self.embedding = Embedding(vocabulary_size, options.encoder_embed_dim, options.dropout)
         self.layers = nn.ModuleList(EncoderLayer(options) for _ in range(options.encoder_layers))
         self.norm = nn.LayerNorm(options.encoder_embed_dim)
+        self._matrix_weights = matrix_weights(self)
+
+    def flops(self, rows: int, length: int) -> int:
+        """The FLOPs of a forward and a backward pass over ids of this shape."""
+        return int(
+            transformer_flops(
+                rows * length,
+                parameters=self._matrix_weights,
+                layers=len(self.layers),
+                width=self.embedding.width,
+                length=length,
+            )
+        )
 
     def forward(self, ids: Tensor) -> Tensor:
         states, mask = self.embedding(ids), visible(ids)

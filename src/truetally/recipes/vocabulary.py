@@ -3,14 +3,26 @@
 import io
 from collections.abc import Sequence
 
+import numpy as np
 import sentencepiece
+from numpy.typing import NDArray
 
 from truetally.errors import InputError
 
 PAD, UNK, BOS, EOS = RESERVED = range(4)
 
+Ids = NDArray[np.int64]
+
 # Merges hardly change beyond this many lines, while the time to learn them keeps growing.
 MOST_LINES_TO_LEARN_FROM = 1_000_000
+
+
+def pad(rows: Sequence[Sequence[int]]) -> Ids:
+    """Rows of ids as one array, filled on the right."""
+    ids = np.full((len(rows), max(map(len, rows))), PAD, dtype=np.int64)
+    for padded, row in zip(ids, rows, strict=True):
+        padded[: len(row)] = row
+    return ids
 
 
 class Vocabulary:
@@ -62,6 +74,11 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self._processor)
+
+    @property
+    def pieces(self) -> list[str]:
+        """Each id's subword."""
+        return list(self._processor.id_to_piece(list(range(len(self)))))
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """Each line's ids, ending in `EOS`."""

@@ -21,10 +21,10 @@ from truetally.text.files import read_lines
 
 def recalculate(report: Report, model: Translator, recipe: Recipe, rank: Rank) -> Audit:
     """Set `report` beside figures from the trained model and from the output that it wrote."""
-    pairs, references = recipe.corpus.valid, recipe.corpus.references
+    pairs, references = recipe.corpus.valid.pairs, recipe.corpus.references
     hypotheses = read_lines(recipe.training.save_dir / HYPOTHESES_FILE)
     model.eval()
-    smoothing = recipe.translation.label_smoothing
+    smoothing = recipe.translation.smoothing
     losses = [_sentence_loss(model, pair, smoothing, rank.device) for pair in pairs]
 
     def figures(lines: Sequence[int]) -> Figures:

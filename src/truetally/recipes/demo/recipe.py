@@ -30,8 +30,18 @@ def prepare(out: Path, seed: int, updates: int) -> Recipe:
             name = f"{split}.{language}"
             require_writable(data, name)
             (data / name).write_text("\n".join(lines) + "\n", encoding="utf-8", newline="\n")
+    training = TrainingOptions(
+        out,
+        seed=seed,
+        max_update=updates,
+        batch_size_valid=16,
+        lr=6e-3,
+        # Each demo starts afresh, and leaves alone any checkpoint that `out` holds.
+        no_resume=True,
+        no_save=True,
+    )
     return Recipe.prepare(
-        TrainingOptions(out, seed=seed, max_update=updates, batch_size_valid=16, lr=6e-3),
+        training,
         ModelOptions(encoder_embed_dim=64, encoder_ffn_embed_dim=128, dropout=0.0),
         TranslationOptions(data, "en", "de", vocab_size=1000, label_smoothing=0.0),
     )

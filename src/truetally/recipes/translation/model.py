@@ -12,20 +12,22 @@ from truetally.recipes.transformer import (
     Encoder,
     FeedForward,
     Memory,
+    matrix_weights,
     visible,
 )
+from truetally.speed import transformer_flops
 
 
 class DecoderLayer(nn.Module):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
-        width, heads = options.encoder_embed_dim, options.decoder_attention_heads
+        width, heads = options.decoder_width, options.decoder_attention_heads
         self.target_norm = nn.LayerNorm(width)
         self.target_attention = Attention(width, heads)
         self.source_norm = nn.LayerNorm(width)
-        self.source_attention = Attention(width, heads)
+        self.source_attention = Attention(width, heads, options.encoder_embed_dim)
         self.dropout = nn.Dropout(options.dropout)
-        self.feed_forward = FeedForward(options)
+        self.feed_forward = FeedForward(width, options.decoder_hidden, options.dropout)
 
     def forward(self, states: Tensor, source: Memory, past: Memory | None) -> tuple[Tensor, Memory]:
         normed = self.target_norm(states)
@@ -43,12 +45,29 @@ class Translator(nn.Module):
     def __init__(self, vocabulary_size: int, options: ModelOptions) -> None:
         super().__init__()
         self.encoder = Encoder(vocabulary_size, options)
-        self.embedding = Embedding(vocabulary_size, options)
+        self.embedding = Embedding(vocabulary_size, options.decoder_width, options.dropout)
         self.layers = nn.ModuleList(DecoderLayer(options) for _ in range(options.decoder_layers))
-        self.norm = nn.LayerNorm(options.encoder_embed_dim)
-        self.output = nn.Linear(options.encoder_embed_dim, vocabulary_size, bias=False)
+        self.norm = nn.LayerNorm(options.decoder_width)
+        self.output = nn.Linear(options.decoder_width, vocabulary_size, bias=False)
         if options.share_decoder_input_output_embed:
             self.output.weight = self.embedding.weight
+        layers = cast(Sequence[DecoderLayer], self.layers)
+        self._weights_on_source = sum(matrix_weights(x.source_attention.key_value) for x in layers)
+        self._weights_on_target = (
+            matrix_weights(self.layers) + matrix_weights(self.output) - self._weights_on_source
+        )
+
+    def flops(self, rows: int, source_length: int, target_length: int) -> int:
+        """The FLOPs of a forward and a backward pass over a batch of this shape."""
+        on_target = transformer_flops(
+            rows * target_length,
+            parameters=self._weights_on_target,
+            layers=len(self.layers),
+            width=self.embedding.width,
+            length=source_length + target_length,
+        )
+        on_source = 6 * self._weights_on_source * rows * source_length
+        return self.encoder.flops(rows, source_length) + on_source + int(on_target)
 
     def forward(self, source: Tensor, previous: Tensor) -> Tensor:
         """Logits for the token that follows each of `previous`."""

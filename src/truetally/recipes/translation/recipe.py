@@ -4,15 +4,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from truetally.errors import InputError
-from truetally.recipes.folders import require_writable
+from truetally.recipes.folders import RUN_FILES, require_writable
 from truetally.recipes.options import ModelOptions, TrainingOptions, TranslationOptions
 from truetally.recipes.translation.corpus import Corpus, encode_corpus, read_split
-from truetally.runlog.writer import FILE_NAME as LOG_FILE
 
 if TYPE_CHECKING:
     from truetally.recipes.ranks import Rank
 
 HYPOTHESES_FILE = "valid.hyp"
+BEST_KEYS = {
+    "loss": "valid/loss",
+    "nll_loss": "valid/nll_loss",
+    "ppl": "valid/nll_loss/ppl",
+    "bleu": "valid/bleu",
+}
 
 
 @dataclass(frozen=True)
@@ -29,14 +34,10 @@ class Recipe:
         cls, training: TrainingOptions, model: ModelOptions, translation: TranslationOptions
     ) -> "Recipe":
         """Read the corpus and create the run folder, or raise `InputError`."""
-        for heads in (model.encoder_attention_heads, model.decoder_attention_heads):
-            if model.encoder_embed_dim % heads:
-                raise InputError(
-                    f"--encoder-embed-dim {model.encoder_embed_dim} "
-                    f"cannot be divided among {heads} attention heads"
-                )
+        if training.best_checkpoint_metric == "bleu" and not translation.eval_bleu:
+            raise InputError("--best-checkpoint-metric bleu needs --eval-bleu")
         train, valid = read_split(translation, "train"), read_split(translation, "valid")
-        require_writable(training.save_dir, LOG_FILE, HYPOTHESES_FILE)
+        require_writable(training.save_dir, *RUN_FILES, HYPOTHESES_FILE)
         corpus = encode_corpus(train, valid, translation, training.max_tokens)
         return cls(training, model, translation, corpus)
 

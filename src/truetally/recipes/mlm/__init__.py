@@ -1,0 +1,1 @@
+"""A masked language model: `corpus` prepares and masks the text, and `task` trains on it."""
