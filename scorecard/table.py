@@ -1,0 +1,74 @@
+"""Writes the results as Markdown."""
+
+from collections import Counter
+from importlib.metadata import version
+
+from scorecard.costs import WINDOWS
+from scorecard.judging import Verdict, describe
+from scorecard.libraries import TITLES
+from scorecard.situations import SECTIONS
+
+_WITH_OPTION = "right with an option"
+
+
+def scorecard(cells, libraries):
+    """`cells[situation's name][library]` is a `Cell`."""
+    titles = [TITLES[library] for library in libraries]
+    versions = ", ".join(f"{package} {version(package)}" for package in [*libraries, "torch"])
+    parts = [f"Measured with {versions}.", _table(["", *titles], _totals(cells, libraries))]
+    numbers = {}
+    for heading, section in SECTIONS.items():
+        known, rows = len(numbers), []
+        for situation in (each for each in section if each.name in cells):
+            right = "an error" if situation.refusal else describe(situation.right, situation)
+            row = [_entry(cells[situation.name][each], each, numbers) for each in libraries]
+            rows.append([f"`{situation.name}`: {situation.story}", right, *row])
+        if rows:
+            parts += [f"### {heading}", _table(["situation", "answer", *titles], rows)]
+        if notes := list(numbers.items())[known:]:
+            parts.append("\n".join(f"- [{number}] {note}" for note, number in notes))
+    return "\n\n".join(parts)
+
+
+def costs(seconds):
+    """`seconds[library]` has a time for each of `WINDOWS`."""
+    rows = []
+    for index, window in enumerate(WINDOWS):
+        times = {TITLES[library]: each[index] for library, each in seconds.items()}
+        entries = (f"{1e6 * each:,.1f} µs" for each in times.values())
+        rows.append([window.story, *entries, min(times, key=times.get)])
+    header = ["CPU time to record a mean", *(TITLES[library] for library in seconds), "fastest"]
+    return f"### Cost\n\n{_table(header, rows)}"
+
+
+def words(result):
+    return f"{result.verdict.value}: {result.detail}" if result.detail else result.verdict.value
+
+
+def _entry(cell, library, numbers):
+    """Return a cell's text. Its note joins `numbers`, unless an earlier cell has the same."""
+    text = words(cell.usual) + (" (policy)" if cell.policy else "")
+    note = [cell.policy, cell.cause]
+    if cell.with_option:
+        text += f" → {words(cell.with_option)}"
+        note.append(f"Option: {cell.option}.")
+    if any(note):
+        line = f"{TITLES[library]}: {' '.join(filter(None, note))}"
+        text += f" [{numbers.setdefault(line, len(numbers) + 1)}]"
+    return text
+
+
+def _totals(cells, libraries):
+    counts = {library: Counter() for library in libraries}
+    for row in cells.values():
+        for library, cell in row.items():
+            mended = cell.with_option and cell.with_option.verdict is Verdict.RIGHT
+            counts[library][_WITH_OPTION if mended else cell.usual.verdict.value] += 1
+    right, *others = (verdict.value for verdict in Verdict)
+    kinds = [right, _WITH_OPTION, *others]
+    return [[kind, *(str(counts[library][kind]) for library in libraries)] for kind in kinds]
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
