@@ -1,20 +1,24 @@
 """What each integration adds to a training step, beside the same step without it.
 
-The difference of two long steps is mostly noise, so it is also taken with a model that does next
-to nothing, where the same bookkeeping is a larger share.
+The two loops take their steps in turns, so a busy spell hits them alike. The difference is also
+taken with a model that does next to nothing, where there is less noise and caches stay warm.
 """
 
+import copy
 import logging
 import tempfile
+import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import lightning
+import numpy as np
 import torch
 import transformers
 from accelerate import Accelerator
-from timing import medians, print_table
+from timing import print_table
 from torchmetrics.classification import MulticlassAccuracy
 
 import truetally as tt
@@ -22,26 +26,34 @@ from truetally.integrations.lightning import TallyCallback
 from truetally.integrations.torchmetrics import Summed
 from truetally.integrations.transformers import TallyTrainer
 
-STEPS = 10  # timed in each run, with one log among them; a first step warms up
+EVERY = 10  # steps from one log to the next
 BATCH, LENGTH = 8, 64
 
 
-class Clock:
-    """CPU time that passes from the end of a run's first step to the end of its last."""
+class Turns:
+    """Lets two training loops, each on a thread, take their steps in turns, and times each step."""
 
-    seconds = 0.0
+    def __init__(self):
+        self.seconds = {False: [], True: []}
+        self._may_go = {False: threading.Semaphore(1), True: threading.Semaphore(0)}
+        self._started = 0.0
 
-    def __call__(self):
-        return self.seconds
+    def run(self, loop, tallied):
+        torch.set_num_threads(1)
+        self._wait(tallied)
+        try:
+            loop(tallied, partial(self._step_ended, tallied))
+        finally:
+            self._may_go[not tallied].release(10**6)
 
-    def step_ended(self, step):
-        if step == 1:
-            self._start = time.process_time()
-        elif step == STEPS + 1:
-            self.seconds += time.process_time() - self._start
+    def _step_ended(self, tallied):
+        self.seconds[tallied].append(time.thread_time() - self._started)
+        self._may_go[not tallied].release()
+        self._wait(tallied)
 
-
-CLOCK = Clock()
+    def _wait(self, tallied):
+        self._may_go[tallied].acquire()
+        self._started = time.thread_time()
 
 
 class Trivial(torch.nn.Module):
@@ -63,8 +75,8 @@ def small_llama():
     return transformers.LlamaForCausalLM(config)
 
 
-def samples(vocabulary):
-    ids = torch.randint(vocabulary, ((STEPS + 1) * BATCH, LENGTH))
+def samples(vocabulary, steps):
+    ids = torch.randint(vocabulary, (steps * BATCH, LENGTH))
     return [{"input_ids": r, "attention_mask": torch.ones_like(r), "labels": r} for r in ids]
 
 
@@ -73,14 +85,14 @@ def record(tally, loss, batch):
     tally.rate("tokens", batch["attention_mask"].sum())
 
 
-def hugging_face(model, data, folder, tallied):
+def hugging_face(model, data, folder, tallied, step_ended):
     class Timing(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
-            CLOCK.step_ended(state.global_step)
+            step_ended()
 
     quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
     args = transformers.TrainingArguments(
-        folder, num_train_epochs=1, per_device_train_batch_size=BATCH, logging_steps=STEPS, **quiet
+        folder, num_train_epochs=1, per_device_train_batch_size=BATCH, logging_steps=EVERY, **quiet
     )
     cls = TallyTrainer if tallied else transformers.Trainer
     trainer = cls(model, args, train_dataset=data, callbacks=[Timing()])
@@ -88,7 +100,7 @@ def hugging_face(model, data, folder, tallied):
     trainer.train()
 
 
-def in_lightning(model, data, folder, tallied):
+def in_lightning(model, data, folder, tallied, step_ended):
     class Module(lightning.LightningModule):
         def training_step(self, batch):
             loss = self.model(**batch)["loss"]
@@ -97,7 +109,7 @@ def in_lightning(model, data, folder, tallied):
             return loss
 
         def on_train_batch_end(self, *_):
-            CLOCK.step_ended(self.global_step)
+            step_ended()
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
@@ -108,13 +120,13 @@ def in_lightning(model, data, folder, tallied):
     lightning.Trainer(
         accelerator="cpu",
         max_epochs=1,
-        log_every_n_steps=STEPS,
+        log_every_n_steps=EVERY,
         callbacks=[TallyCallback(folder)] if tallied else [],
         **dict.fromkeys(quiet, False),
     ).fit(module, torch.utils.data.DataLoader(data, BATCH))
 
 
-def in_accelerate(model, data, folder, tallied, metric=None):
+def in_accelerate(model, data, folder, tallied, step_ended, metric=None):
     accelerator, tally = Accelerator(cpu=True), tt.Tally(folder, sinks=[])
     summed = metric and Summed(metric)
     parts = model, torch.optim.AdamW(model.parameters()), torch.utils.data.DataLoader(data, BATCH)
@@ -132,43 +144,47 @@ def in_accelerate(model, data, folder, tallied, metric=None):
                 metric.update(*pair)
         elif tallied:
             record(tally, loss, batch)
-        if step == STEPS and tallied:
+        if step % EVERY == 0 and tallied:
             tally.flush(step)
-        elif step == STEPS and metric is not None:
+        elif step % EVERY == 0 and metric is not None:
             metric.compute()
-        CLOCK.step_ended(step)
+        step_ended()
 
 
 def with_torchmetrics(*arguments):
     in_accelerate(*arguments, metric=MulticlassAccuracy(2))
 
 
-def step_seconds(run, model, data, rounds):
-    with tempfile.TemporaryDirectory() as folder:
-        both = {tallied: partial(run, model, data, folder, tallied) for tallied in (False, True)}
-        seconds = medians(both, rounds, CLOCK)
-    return seconds[False] / STEPS, seconds[True] / STEPS
+def measure(run, make_model, vocabulary, windows):
+    """Return the CPU seconds of a plain step, and those that the integration adds to it."""
+    turns, data = Turns(), samples(vocabulary, (windows + 1) * EVERY)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as threads:
+        model = make_model()
+        loops = [partial(run, copy.deepcopy(model), data, folder) for _ in range(2)]
+        list(threads.map(turns.run, loops, (False, True)))
+    # The first window warms up. Each place in a window has its own median, as one of them logs.
+    plain, tallied = (np.reshape(turns.seconds[t], (-1, EVERY))[1:] for t in (False, True))
+    return np.median(plain, 0).mean(), np.median(tallied - plain, 0).mean()
 
 
 def main():
-    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", tt.TallyWarning)
     logging.disable(logging.WARNING)
-    model, rows = small_llama(), []
+    rows = []
     for name, run in [
         ("`TallyTrainer`", hugging_face),
         ("`TallyCallback`", in_lightning),
         ("a Tally under Accelerate", in_accelerate),
         ("`Summed`, against the bare metric", with_torchmetrics),
     ]:
-        without, within = step_seconds(run, model, samples(1024), rounds=13)
-        bare, tallied = step_seconds(run, Trivial(), samples(2), rounds=25)
-        added = tallied - bare
-        direct = f"{without * 1e3:.1f} ms", f"{within * 1e3:.1f} ms", f"{within / without - 1:+.1%}"
-        rows.append((name, *direct, f"{added * 1e6:.0f} µs", f"{added / without:.2%}"))
-    title = f"One step of a {model.num_parameters():,}-parameter Llama on {BATCH * LENGTH} tokens"
-    header = ["", "without", "with", "change", "added to a trivial model", "as a share of the step"]
+        step, added = measure(run, small_llama, 1024, windows=10)
+        _, alone = measure(run, Trivial, 2, windows=30)
+        cells = f"{step * 1e3:.1f} ms", f"{added * 1e6:.0f} µs", f"{added / step:.1%}"
+        rows.append((name, *cells, f"{alone * 1e6:.0f} µs", f"{alone / step:.1%}"))
+    size = small_llama().num_parameters()
+    title = f"One step of a {size:,}-parameter Llama on {BATCH * LENGTH} tokens"
+    header = ["", "plain step", "added", "share", "added to a trivial model", "that as a share"]
     print_table(title, header, rows)
 
 

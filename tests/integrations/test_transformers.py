@@ -169,6 +169,18 @@ def test_several_evaluation_sets_and_predictions_keep_apart(tmp_path):
     assert predicted.metrics["test_loss"] == metrics["eval_b_loss"]
 
 
+@pytest.mark.parametrize("prefix", ["train", ""])
+def test_an_evaluation_during_training_may_take_any_prefix(tmp_path, prefix):
+    class Twice(TallyTrainer):
+        def evaluate(self, **_):
+            return super().evaluate(LLAMA.data()[:2], metric_key_prefix=prefix)
+
+    trainer = make(Twice, LLAMA, tmp_path, learning_rate=0, eval_strategy="epoch")
+    assert close(trainer.train().training_loss, LLAMA.direct_loss(trainer.model, LLAMA.data()))
+    evaluated = rows(trainer, f"{prefix}_loss")[0][f"{prefix}_loss"]
+    assert close(evaluated, LLAMA.direct_loss(trainer.model, LLAMA.data()[:2]))
+
+
 def test_an_interrupted_evaluation_does_not_leak_into_the_next(tmp_path):
     trainer = make(TallyTrainer, LLAMA, tmp_path)
     with pytest.raises(KeyError):

@@ -9,7 +9,7 @@ import transformers
 from integrations.tiny_models import (
     FAMILIES,
     LENGTHS,
-    VOCABULARY,
+    Words,
     arguments,
     close,
     collate,
@@ -26,15 +26,6 @@ LLAMA, T5 = FAMILIES["llama"], FAMILIES["t5"]
 
 class Translator(TallyMixin, transformers.Seq2SeqTrainer):
     pass
-
-
-class Words:
-    """A tokenizer of so few words that a random model scores above 0."""
-
-    pad_token_id = 0
-
-    def batch_decode(self, rows, skip_special_tokens):
-        return [" ".join("ab"[t % 2] for t in row if 1 < t < VOCABULARY) for row in rows]
 
 
 class Stream(torch.utils.data.IterableDataset):

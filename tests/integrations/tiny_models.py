@@ -88,6 +88,15 @@ FAMILIES = {
 }
 
 
+class Words:
+    """A tokenizer of so few words that a random model scores above 0."""
+
+    pad_token_id = 0
+
+    def batch_decode(self, rows, skip_special_tokens):
+        return [" ".join("ab"[t % 2] for t in row if 1 < t < VOCABULARY) for row in rows]
+
+
 def collate(samples):
     def join(key):
         parts = [sample[key] for sample in samples]

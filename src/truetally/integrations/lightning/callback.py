@@ -44,6 +44,17 @@ class TallyCallback(Callback):
         self._sinks = list(sinks)
         self._detach()
 
+    def _detach(self) -> None:
+        self._hosted: HostedTally | None = None
+        self._trainer: weakref.ref[Trainer] | None = None
+        self._training, self._evaluation, self._batch = ExitStack(), ExitStack(), ExitStack()
+        self._fitting = False
+        self._interrupted = False
+        self._epoch: int | None = None
+        self._counted_step = 0
+        self._dummies: list[int | None] = []
+        self._returned: list[Any] = []
+
     @property
     def tally(self) -> Tally:
         """The Tally that the module records on. It exists once the trainer has started."""
@@ -53,7 +64,7 @@ class TallyCallback(Callback):
         if self._trainer is None or self._trainer() is not trainer:
             self._attach(trainer)
         self._tally.lend_to(pl_module)
-        if pl_module.tally is not self._tally:
+        if vars(pl_module).get("tally") is not self._tally:
             raise TypeError("the module already has an attribute `tally`; rename it")
         self._fitting = stage == "fit"
         # First, so that callbacks that monitor a key find it there in the same hook.
@@ -179,16 +190,6 @@ class TallyCallback(Callback):
         if self._hosted is None:
             raise AttributeError("the tally exists once fit(), validate() or test() has started")
         return self._hosted
-
-    def _detach(self) -> None:
-        self._hosted: HostedTally | None = None
-        self._trainer: weakref.ref[Trainer] | None = None
-        self._training, self._evaluation, self._batch = ExitStack(), ExitStack(), ExitStack()
-        self._fitting = self._interrupted = False
-        self._epoch: int | None = None
-        self._counted_step = 0
-        self._dummies: list[int | None] = []
-        self._returned: list[Any] = []
 
     def _attach(self, trainer: Trainer) -> None:
         """Start a run. Only now are the ranks known, and `log_dir` with them."""

@@ -31,7 +31,7 @@ def find_padding(loader: Any, batch: Inputs, shard: int, shards: int) -> Padding
         return Padding(None, "an IterableDataset needs dispatch_batches=True")
     if loader.remainder <= 0:
         return None
-    rows = find_batch_size(batch)
+    rows = find_batch_size(batch)  # type: ignore[no-untyped-call]
     if isinstance(loader, DataLoaderShard):
         if not _pads(loader.batch_sampler):
             return None

@@ -66,7 +66,7 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
         self._eval_loader: Any = None
         self._padded_batch: tuple[Any, int | None] = None, None
         self._loss_path: tuple[str, int | None] | None = None
-        self._has_stepped = False
+        self._has_stepped = self._owes_summary = False
         self._next_logs: dict[str, float] = {}
         # On the instance, since subclasses replace these three without calling `super()`.
         for name in ("training_step", "prediction_step", "compute_loss"):
@@ -99,18 +99,18 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        tally, prefix = self._tally, metric_key_prefix
+        tally, prefix, phase = self._tally, metric_key_prefix, metric_key_prefix or "eval"
         tally.lend_to(self._own_model())
-        self._evaluations.add(prefix)
+        self._evaluations.add(phase)
         if self._eval_loader is not None:
             tally.flush_at(self.state.global_step)  # an evaluation was interrupted: keep it apart
         self._eval_loader = dataloader
-        with tally.stopwatch.running(), tally.phase(prefix):
+        with tally.stopwatch.running(), tally.phase(phase):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, prefix
             )
         self._eval_loader = None
-        figures = logs.as_logs(tally.flush_at(self.state.global_step), f"{prefix}_", phase=prefix)
+        figures = logs.as_logs(tally.flush_at(self.state.global_step), f"{prefix}_", phase=phase)
         # What `compute_metrics` returned under one of these names is the user's choice.
         for key in output.metrics.keys() - {f"{prefix}_loss"}:
             figures.pop(key, None)
@@ -121,7 +121,8 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
         if self._next_logs and "loss" in logs:
             figures, self._next_logs = self._next_logs, {}
             self._correct(logs, "loss", figures)
-        elif self.is_in_train and "train_loss" in logs and "train_runtime" in logs:
+        elif self._owes_summary and "train_loss" in logs and "total_flos" in logs:
+            self._owes_summary = False
             self._tally.flush_pending(self.state.global_step)
             figures = self._as_logs(self._tally.total(), "train_")
             if not figures:
@@ -137,6 +138,7 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
             self._evaluations |= logs.load(self._tally, Path(checkpoint))
         self._tally.lend_to(self._own_model())
         self._losses.forget()
+        self._owes_summary = True
         with self._tally.stopwatch.running():
             return super()._inner_training_loop(batch_size, **kwargs)
 
@@ -207,12 +209,12 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
             with self._watching(None):  # generation goes round `compute_loss`
                 return self._losses.record(self, Call("generation", model, batch, run))
 
-        with self._tally.paused(padding is not None):
+        extra_work = loss_only != prediction_loss_only
+        with self._tally.paused(padding is not None), _same_random_numbers(self.args, extra_work):
             loss, generated, labels = predict(inputs, loss_only)
         if padding:
-            # Every rank runs again, as the step may communicate. Training's random numbers stay.
-            device = self.args.device
-            with self._tally.paused(rows == 0), _same_random_numbers(device):
+            # Every rank runs again, as the step may communicate.
+            with self._tally.paused(rows == 0), _same_random_numbers(self.args):
                 predict(batches.first_rows(inputs, rows) if rows else inputs, loss_only=True)
         with self._watching(None):
             batches.record_tokens(self._tally, inputs, rows)
@@ -272,15 +274,16 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
         stock.update(figures)
 
     def _own_model(self) -> Any:
-        model = getattr(self.model, "_orig_mod", self.model)
+        model: Any = getattr(self.model, "_orig_mod", self.model)
         return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-class TallyTrainer(TallyMixin, Trainer):
+class TallyTrainer(TallyMixin, Trainer):  # type: ignore[misc]
     """`transformers.Trainer` with exact figures. `TallyMixin` lists the further arguments."""
 
 
-def _same_random_numbers(device: torch.device) -> Any:
-    if device.type == "cpu":
-        return torch.random.fork_rng(devices=[])
-    return torch.random.fork_rng(devices=[device], device_type=device.type)
+def _same_random_numbers(args: Any, enabled: bool = True) -> Any:
+    """Keep work that the stock Trainer would not do from changing what training draws."""
+    if args.device.type == "cpu":
+        return torch.random.fork_rng([], enabled)
+    return torch.random.fork_rng([args.device], enabled, device_type=args.device.type)
