@@ -13,6 +13,7 @@ _HIGHER_IS_BETTER = re.compile(
     r"(^|[/_])(bleu|chrf|acc|accuracy|f1|auc|precision|recall|reward|exact_match|rouge\w*|"
     r"per_s|mfu|wps|ups|tflops|per_second)$"
 )
+_MAIN_RATES = ("tokens", "samples", "steps", "flops", "skipped")
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _ASCII_BLOCKS = "_.,-=+*#"
 
@@ -45,6 +46,9 @@ def is_headline(curves: Curves, key: str) -> bool:
     """Say whether a key is shown unasked: not tensor statistics, nor a metric's minor readings."""
     if key.startswith(NUMERICS):
         return False
+    rate = key.removesuffix("/per_s")
+    if f"{rate}/per_s" in curves and sum(r == "per_s" for r in curves.readings.values()) > 6:
+        return rate in _MAIN_RATES  # so many rates tell one story, and would bury the rest
     return key not in curves.readings or curves.readings[key] in HEADLINES
 
 

@@ -19,7 +19,7 @@ _TENSOR = re.compile(
 
 @dataclass(frozen=True)
 class Cast:
-    """A `key` that gives the `measure`, underflow or overflow, of one layer's tensor in per cent."""
+    """A `key` with the `measure`, underflow or overflow, of one layer's tensor in per cent."""
 
     key: str
     metric: str

@@ -39,7 +39,8 @@ def read(path: str | os.PathLike[str], *, run: int = -1) -> Run:
 def _parse_text(file: Path) -> tuple[str, list[Attempt]]:
     # With `newline=None` the return that redraws a progress bar ends a line too.
     with open_text(file, errors="replace", newline=None) as text:
-        lines, before = Lines(text, file), []
+        lines = Lines(text, file)
+        before: list[int] = []
         for line in lines:
             bare = plain(line)
             for name, parser in TEXT_FORMATS.items():

@@ -13,7 +13,7 @@ _LIMITS = {"underflow": (10.0, 35.0), "overflow": (0.5, 3.0)}
 _CLEAR_SIGNAL_DB = 20
 _ADVICE = {
     "underflow": "Try a larger scale, scaling by blocks, or a wider format for this layer.",
-    "overflow": "Try a smaller scale, a margin on delayed scaling, or a wider format for this layer.",
+    "overflow": "Try a smaller scale, a margin on delayed scaling, or a wider format here.",
 }
 
 

@@ -23,7 +23,7 @@ def find(curves: Curves) -> Iterator[Finding]:
         yield divergence
         loss = loss.where(loss.steps < divergence.step)
     if len(loss) >= 3:
-        yield from _spikes(loss, _spread(curves, loss))
+        yield from _spikes(loss, _spread(curves, loss), to_the_end=divergence is None)
 
 
 def noise(values: Floats) -> float:
@@ -34,7 +34,8 @@ def noise(values: Floats) -> float:
     if len(values) < 4:
         return 0.0
     changes = np.diff(values)
-    return float(np.quantile(np.abs(changes - np.median(changes)), 0.9, method="lower"))
+    trend = running_median(changes, 9)
+    return float(np.quantile(np.abs(changes - trend), 0.9, method="lower"))
 
 
 def negligible(loss: Curve) -> float:
@@ -55,8 +56,9 @@ def _divergence(loss: Curve) -> Finding | None:
     margin = max(least * abs(best), negligible(loss), min(2 * scatter, 4 * abs(best) + 1))
     if not end - best > margin or values[-3:].min() - best <= margin / 2:
         return None
-    calm = np.flatnonzero(level - best <= margin / 2)[-1]
-    onset = calm + int(np.argmax(values[calm:] - best > margin / 2))
+    band = min(margin / 2, max(0.15 * abs(best), negligible(loss), 2 * noise(before)))
+    calm = np.flatnonzero(level - best <= band)[-1]
+    onset = calm + int(np.argmax(values[calm:] - best > band))
     peak = onset + int(np.argmax(values[onset:]))
     evidence = (
         f"{loss.key} rises from step {loss.step(onset):,} on and does not come back: it was about "
@@ -80,7 +82,7 @@ def _spread(curves: Curves, loss: Curve) -> Floats:
     return spread
 
 
-def _spikes(loss: Curve, spread: Floats) -> Iterator[Finding]:
+def _spikes(loss: Curve, spread: Floats, *, to_the_end: bool) -> Iterator[Finding]:
     values = loss.values
     level = running_median(values, 9, trailing=True)
     # On a falling curve the median lags, and would hide a spike under the slope.
@@ -98,10 +100,12 @@ def _spikes(loss: Curve, spread: Floats) -> Iterator[Finding]:
         stop = start + int(back[0]) if len(back) else len(values)
         peak = start + int(np.argmax(values[start : min(stop, start + _NEIGHBOURS)]))
         scatter = max(
-            noise(values[max(0, start - _NEIGHBOURS) : start]) if start >= 8 else 0.0,
+            noise(values[max(0, start - _NEIGHBOURS) : start]),
+            noise(values[stop : stop + _NEIGHBOURS // 4]),
             noise(values[stop : stop + _NEIGHBOURS]),
         )
-        if values[peak] - level[start] > _NOISES * scatter * spread[peak]:
+        stands_out = values[peak] - level[start] > _NOISES * scatter * spread[peak]
+        if stands_out and (to_the_end or stop < len(values)):
             spikes.append((start, peak, stop))
             free_from = stop
     highest = sorted(spikes, key=lambda spike: level[spike[0]] - values[spike[1]])

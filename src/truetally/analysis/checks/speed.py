@@ -6,7 +6,7 @@ slower than a long one to count.
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from truetally.states import Timer
 _LONG_SECONDS = 60
 _FEWEST_WINDOWS = 5
 _SAMPLED_WINDOWS = 400
+# How many times slower, at what share of the wall time, over how many steps and seconds.
+_STRAGGLING = ((2.0, 0.25, 5, 0.25), (1.5, 0.15, 30, 1.0), (1.2, 0.05, 5, _LONG_SECONDS))
 # In these parts of a step a quick rank waits for a slow one, and so takes the longest.
 _WAITING = re.compile(r"backward|sync|reduce|wait|barrier|exchange|comm|optim|update")
 
@@ -64,14 +66,14 @@ def _speed(curves: Curves) -> tuple[Curve | None, str]:
     return Curve("step", windows, curves.steps[1:], rate, np.isnan(rate)).finite, name
 
 
-@dataclass(frozen=True)
-class _Lag:
-    """The slowest rank of one window, its seconds a call and the others', and the time lost."""
+class _Lag(NamedTuple):
+    """A window's slowest rank: its seconds a call, the others', its total, and the window's."""
 
-    rank: int
-    slowest: float
-    others: float
-    share: float
+    rank: float = 0
+    slowest: float = 0
+    others: float = 0
+    spent: float = 0
+    seconds: float = 0
 
 
 def straggler(curves: Curves) -> Iterator[Finding]:
@@ -88,42 +90,51 @@ def straggler(curves: Curves) -> Iterator[Finding]:
 def _straggler_in(curves: Curves, name: str) -> Finding | None:
     ranks = curves[f"{name}/slowest_rank"].finite
     # Among ranks that are alike, the slowest is a different one from window to window.
-    steady = [span for span in stretches(np.diff(ranks.values) == 0) if span[1] - span[0] >= 2]
+    steady = stretches(np.diff(running_median(ranks.values, 3)) == 0)
     for start, last in sorted(steady, key=lambda span: span[0] - span[1])[:3]:
         stride = 1 + (last - start) // _SAMPLED_WINDOWS
         windows = ranks.windows[start : last + 1 : stride]
-        lags = [_lag(curves, name, window) for window in windows]
-        is_long = curves.seconds[ranks.windows[start : last + 1]].sum() >= _LONG_SECONDS
-        ratio, share = (1.2, 0.05) if is_long else (2.0, 0.25)
-        late = np.array([lag.slowest > ratio * lag.others and lag.share > share for lag in lags])
-        first, stop = max(stretches(late), key=lambda span: span[1] - span[0], default=(0, 0))
-        lost = curves.seconds[windows[first:stop]].sum() * stride
-        if stop - first < 3 or lost < 0.25:
-            continue
-        slowest, others, share = np.median(
-            [(lag.slowest, lag.others, lag.share) for lag in lags[first:stop]], axis=0
-        )
-        step, rank = int(curves.steps[windows[first]]), lags[first].rank
-        evidence = (
-            f"Rank {rank} is slow from step {step:,} to step {curves.steps[windows[stop - 1]]:,}: "
-            f"{name} takes it {shown(slowest)} s against {shown(others)} s on the others, and the "
-            f"difference is {share:.0%} of the wall time."
-        )
-        advice = "Look at that rank's device, its host and the size of its batches."
-        if _WAITING.search(name):
-            advice += " If this timer spans a collective, that rank may be waiting for another."
-        return Finding("straggler", name, step, "warning", evidence, advice)
+        lags = np.array([_lag(curves, name, window) for window in windows])
+        _, slowest, others, spent, seconds = lags.T
+        share = spent * (1 - others / slowest) / seconds
+        for ratio, least_share, least_steps, least_seconds in _STRAGGLING:
+            late = (slowest > ratio * others) & (share > least_share)
+            spans = stretches(running_median(late.astype(np.float64), 3) > 0)
+            first, stop = max(spans, key=lambda span: span[1] - span[0], default=(0, 0))
+            if stop - first < 3 or seconds[first:stop].sum() * stride < least_seconds:
+                continue
+            step, until = curves.steps[windows[[first, stop - 1]]].tolist()
+            passing = stop < len(windows) or last < len(ranks) - 1
+            brief = least_seconds < _LONG_SECONDS and (stop - first) * stride < len(ranks) / 4
+            if until - step >= least_steps and not (passing and brief):
+                usual = np.median(np.column_stack([lags[:, :3], share])[first:stop], axis=0)
+                return _straggling(name, step, until, *usual.tolist())
     return None
+
+
+def _straggling(
+    name: str, step: int, until: int, rank: float, slowest: float, others: float, share: float
+) -> Finding:
+    evidence = (
+        f"Rank {rank:.0f} is slow from step {step:,} to step {until:,}: {name} takes it "
+        f"{shown(slowest)} s against {shown(others)} s on the others, and the difference is "
+        f"{share:.0%} of the wall time."
+    )
+    advice = "Look at that rank's device, its host and the size of its batches."
+    if _WAITING.search(name):
+        advice += " If this timer spans a collective, that rank may be waiting for another."
+    return Finding("straggler", name, step, "warning", evidence, advice)
 
 
 def _lag(curves: Curves, name: str, window: int) -> _Lag:
     timer = curves.state(name, window)
     try:
         ranks = timer.ranks if isinstance(timer, Timer) else {}
-        *others, (slowest, rank) = sorted((float(s / n), int(r)) for r, (s, n) in ranks.items())
-        usual = others[len(others) // 2][0]
-        return _Lag(
-            rank, slowest, usual, (slowest - usual) * ranks[rank][1] / curves.seconds[window]
+        *others, (slowest, spent, rank) = sorted(
+            (float(seconds / calls), float(seconds), float(rank))
+            for rank, (seconds, calls) in ranks.items()
         )
+        usual = others[len(others) // 2][0]
+        return _Lag(rank, slowest, usual, spent, max(spent, curves.seconds[window]))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-        return _Lag(0, 0.0, 0.0, 0.0)  # one rank alone, or a damaged state
+        return _Lag()  # one rank alone, or a damaged state

@@ -15,6 +15,7 @@ _MOST_MARKS = 60
 # Counters and clocks, which only ever rise or hardly move.
 _DULL = frozenset(
     {"epoch", "update", "wall", "train_wall", "wpb", "bsz", "oom", "examples", "steps", "runtime"}
+    | {"after_overflow", "flops", "tokens", "samples", "padded_tokens", "label_tokens", "skipped"}
 )
 
 
@@ -51,12 +52,12 @@ def _group(curves: Curves, key: str) -> str:
     name = key.rpartition("/")[2]
     minor = name in _DULL or name.startswith("best_") or key.startswith(("run/", NUMERICS))
     values = curves[key].values
-    constant = len(values) > 2 and (values == values[0]).all()
+    constant = len(values) > 2 and ((values == values[0]).all() or curves[key].undefined.all())
     if minor or constant or not is_headline(curves, key):
         return "More" if curves.training_loss is not None else "Training"
-    return (
-        "Validation" if is_held_out(key) else "Epochs" if key.startswith("epoch/") else "Training"
-    )
+    if key.startswith("epoch/") and "loss" in curves:
+        return "Epochs"
+    return "Validation" if is_held_out(key) else "Training"
 
 
 def _series(runs: Sequence[Curves], index: int, key: str, most: int) -> dict[str, Any]:

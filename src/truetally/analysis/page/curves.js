@@ -2,6 +2,14 @@
 
 const view = { steps: null, log: false };
 const curveBoxes = [];
+const MULTIPLICATIVE = /(^|[/_])(ppl|perplexity|loss_scale)$/;
+
+const allSteps = (() => {
+  const ends = data.charts.flatMap(({ series }) => series.flatMap(({ x }) => [x[0], x.at(-1)]));
+  const [first, last] = [Math.min(...ends), Math.max(...ends)];
+  const margin = (last - first) / 60 || 1;
+  return [first - margin, last + margin];
+})();
 
 function zoomTo(steps) {
   view.steps = steps;
@@ -10,15 +18,15 @@ function zoomTo(steps) {
 }
 
 // Plotly fits an axis to all of a curve, and a zoom needs it fitted to the part in view.
-function heightsInView(series) {
+function heightsInView(series, log) {
   if (!view.steps) return undefined;
   const [from, to] = view.steps;
   let [low, high] = [Infinity, -Infinity];
   for (const { x, y } of series) {
     y.forEach((value, i) => {
       const seen = (x[i + 1] ?? x[i]) >= from && (x[i - 1] ?? x[i]) <= to;
-      if (!seen || value === null || (view.log && value <= 0)) return;
-      const height = view.log ? Math.log10(value) : value;
+      if (!seen || value === null || (log && value <= 0)) return;
+      const height = log ? Math.log10(value) : value;
       [low, high] = [Math.min(low, height), Math.max(high, height)];
     });
   }
@@ -65,19 +73,27 @@ function curveTraces(series, index, wide) {
 function drawCurves(box, series, wide) {
   const restarts = [...new Set(series.flatMap(({ run }) => data.runs[run].restarts))];
   const alarms = series.flatMap(({ run, key }) => data.runs[run].alarms.filter((a) => a.key === key));
-  const log = view.log && series.some(({ y }) => y.some((value) => value > 0));
-  const [range, heights] = [view.steps?.slice(), log === view.log ? heightsInView(series) : undefined];
-  const inView = ({ step }) => !range || (range[0] <= step && step <= range[1]);
+  const wantsLog = view.log || series.every(({ key }) => MULTIPLICATIVE.test(key));
+  const log = wantsLog && series.some(({ y }) => y.some((value) => value > 0));
+  const [from, to] = view.steps ?? allSteps;
+  const heights = heightsInView(series, log);
+  // Labels stand above the chart, and one that would run into its neighbour is left out.
+  const labelled = alarms
+    .filter(({ step }) => wide && from <= step && step <= to)
+    .sort((a, b) => a.step - b.step)
+    .filter(({ step }, i, all) => !i || (step - all[i - 1].step) / (to - from) > 70 / box.clientWidth);
   const isNew = !box.layout;
   plot(box, series.flatMap((one, index) => curveTraces(one, index, wide)), {
+    margin: { l: 44, r: 10, t: wide && alarms.length ? 20 : 8, b: 24 },
     hovermode: "x unified",
     dragmode: matchMedia("(pointer: coarse)").matches && !wide ? false : "zoom",
     xaxis: axis({
-      range, autorange: !range, fixedrange: false, showgrid: false, showline: true,
+      range: [from, to], autorange: false, fixedrange: false, showgrid: false, showline: true,
       hoverformat: ",d", spikethickness: 1, spikecolor: theme("soft"), nticks: wide ? 12 : 6,
     }),
     yaxis: axis({
       type: log ? "log" : "linear", range: heights, autorange: !heights, nticks: wide ? 7 : 5,
+      minorloglabels: "complete",
       exponentformat: series.some(({ y }) => y.some((value) => Math.abs(value) >= 1)) ? "SI" : "e",
     }),
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
@@ -85,9 +101,8 @@ function drawCurves(box, series, wide) {
       ...restarts.map((step) => upright(step, theme("soft"), "dash")),
       ...alarms.map(({ step, severity }) => upright(step, theme(severity), "solid")),
     ],
-    annotations: alarms.filter((alarm) => wide && inView(alarm)).map((alarm, index) => ({
-      x: alarm.step, yref: "paper", y: 0.9 - 0.08 * (index % 6), text: alarm.kind,
-      xanchor: "left", showarrow: false, font: { color: theme(alarm.severity) },
+    annotations: labelled.map((alarm) => ({
+      x: alarm.step, yref: "paper", y: 1, yanchor: "bottom", text: alarm.kind, showarrow: false, font: { color: theme(alarm.severity) },
     })),
   });
   if (!isNew) return;
@@ -136,7 +151,7 @@ function addCurves() {
     if (!cards.length) continue;
     const grid = element("div", { className: "grid" }, ...cards);
     const summary = element("summary", {}, `${group} (${cards.length})`);
-    const open = group !== "More" && cards.length <= 48;
+    const open = ["Training", "Validation"].includes(group) && cards.length <= 48;
     charts.append(element("details", { open, ontoggle: () => paint() }, summary, grid));
   }
   const notes = [

@@ -17,6 +17,8 @@ _STEP = "num_updates"
 
 
 def recognises(line: str) -> bool:
+    if "overflow detected" in line:
+        return _OVERFLOW.search(line) is not None
     return _STEP in line and _ROW.search(line) is not None and "%|" not in line
 
 
@@ -45,10 +47,9 @@ def _fields(line: str, start: re.Match[str]) -> tuple[str, dict[str, str]]:
         except (ValueError, RecursionError):
             return _INTERVAL, {}
         # A summary puts its tag before every key but the epoch.
-        tag = next((key[: -len(_STEP) - 1] for key in fields if key.endswith(f"_{_STEP}")), None)
-        if tag is None:
-            return _INTERVAL if "update" in fields else _EPOCH, fields
-        return tag, {key.removeprefix(f"{tag}_"): text for key, text in fields.items()}
+        mark = next((key.removesuffix(_STEP) for key in fields if key.endswith(_STEP)), "")
+        tag = mark[:-1] or tag or (_INTERVAL if "update" in fields else _EPOCH)
+        return tag, {key.removeprefix(mark): text for key, text in fields.items()}
     fields = {"epoch": opening[6:].partition(":")[0].rstrip(" |")}
     if ":" in opening:
         return _INTERVAL, fields | dict(cell.partition("=")[::2] for cell in rest.split(", "))
@@ -75,7 +76,7 @@ class _Log:
 
     def takes(self, tag: str, fields: dict[str, str], *, may_be_cut: bool) -> bool:
         """Add a row. Return false if it is damaged."""
-        if may_be_cut and _is_shorter(fields, self._previous.get(tag, {})):
+        if not fields or (may_be_cut and _is_shorter(fields, self._previous.get(tag, {}))):
             return False
         row = {k: v for k, text in fields.items() if (v := number(text.rstrip("%"))) is not None}
         step = as_step(row.pop(_STEP, None))

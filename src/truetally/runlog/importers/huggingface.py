@@ -1,4 +1,4 @@
-"""Hugging Face's `trainer_state.json`, row by row, so that a file that was cut short still reads."""
+"""Hugging Face's `trainer_state.json`, row by row, so that a file cut short still reads."""
 
 import json
 import re

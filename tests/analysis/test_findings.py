@@ -1,0 +1,225 @@
+"""Each kind of finding is raised at the step where it was planted, and sound runs are quiet."""
+
+import math
+import random
+
+import pytest
+
+import truetally as tt
+from truetally.analysis import check
+from truetally.states import Elapsed, Loss, Timer
+
+STEPS = range(10, 2001, 10)
+
+
+def falling(step, rng):
+    return (1.5 + 30 / math.sqrt(step)) * (1 + rng.gauss(0, 0.02))
+
+
+def run_of(seed=0, steps=STEPS, **curves):
+    """A run with a sound loss, unless `loss` says otherwise. `__` in a name stands for `/`."""
+    rng = random.Random(seed)
+    curves = {"loss": falling} | {name.replace("__", "/"): fn for name, fn in curves.items()}
+    rows = ({key: fn(step, rng) for key, fn in curves.items()} for step in steps)
+    return tt.Run(
+        tt.Report(values={k: v for k, v in row.items() if v is not None}, step=step)
+        for step, row in zip(steps, rows, strict=True)
+    )
+
+
+def found(run):
+    return [(f.kind, f.key, f.step, f.severity) for f in check(run)]
+
+
+def loss_but(changed, value):
+    return lambda step, rng: value(step, rng) if changed(step) else falling(step, rng)
+
+
+FAULTS = {
+    "NaN for good": (
+        {
+            "loss": loss_but(lambda s: s >= 700, lambda *_: math.nan),
+            "aux": lambda s, _: math.nan if s > 700 else 1.0,
+        },
+        ("nonfinite", "loss", 700, "error"),
+    ),
+    "one inf": (
+        {"loss": loss_but(lambda s: s == 700, lambda *_: math.inf)},
+        ("nonfinite", "loss", 700, "warning"),
+    ),
+    "a NaN that was discarded": (
+        {"loss__nonfinite": lambda s, _: 1 if s == 700 else None},
+        ("nonfinite", "loss", 700, "warning"),
+    ),
+    "NaN in another key": (
+        {"aux": lambda s, _: math.nan if s == 50 else 1.0},
+        ("nonfinite", "aux", 50, "warning"),
+    ),
+    "gradients that stay inf": (
+        {"grad_norm": lambda s, _: math.inf if s >= 1900 else 1.0},
+        ("nonfinite", "grad_norm", 1900, "warning"),
+    ),
+    "a spike": (
+        {"loss": loss_but(lambda s: s in (900, 910), lambda *_: 4.0)},
+        ("spike", "loss", 900, "warning"),
+    ),
+    "a spike on the slope": (
+        {"loss": loss_but(lambda s: s == 120, lambda *_: 9.0)},
+        ("spike", "loss", 120, "warning"),
+    ),
+    "a jump in the last window": (
+        {"loss": loss_but(lambda s: s == 2000, lambda *_: 9.0)},
+        ("spike", "loss", 2000, "warning"),
+    ),
+    "a jump that stays": (
+        {"loss": loss_but(lambda s: s >= 1200, lambda _, rng: rng.gauss(7, 0.1))},
+        ("divergence", "loss", 1200, "error"),
+    ),
+    "an explosion": (
+        {"loss": loss_but(lambda s: s >= 1200, lambda s, _: 2.0 ** (s // 10 - 117))},
+        ("divergence", "loss", 1200, "error"),
+    ),
+    "no learning": (
+        {"loss": lambda _, rng: rng.gauss(6.9, 0.03)},
+        ("stuck", "loss", 10, "warning"),
+    ),
+    "zeros for NaN": (
+        {"loss": loss_but(lambda s: s >= 1500, lambda *_: 0.0)},
+        ("stuck", "loss", 1500, "warning"),
+    ),
+    "no labels": (
+        {"loss": loss_but(lambda s: s >= 1500, lambda *_: tt.Undefined("no labels"))},
+        ("stuck", "loss", 1500, "warning"),
+    ),
+    "a plateau": (
+        {"loss": lambda s, rng: rng.gauss(2 if s >= 200 else 4, 0.01)},
+        ("stuck", "loss", 200, "info"),
+    ),
+    "overfitting": (
+        {"valid__loss": lambda s, _: None if s % 200 else 3 + abs(s - 800) / 1000},
+        ("overfit", "valid/loss", 800, "warning"),
+    ),
+    "a collapsing scale": (
+        {"loss_scale": lambda s, _: 2.0 ** min(15, 15 - (s - 1790) // 10)},
+        ("loss-scale", "loss_scale", 1800, "warning"),
+    ),
+    "a scaler that skips half the steps": (
+        {"loss_scale": lambda *_: 1.0, "skipped": lambda s, _: 5 * (s >= 1500)},
+        ("loss-scale", "loss_scale", 1500, "warning"),
+    ),
+    "half the speed": (
+        {"wps": lambda s, rng: rng.gauss(500 if s >= 1300 else 1000, 20)},
+        ("slowdown", "wps", 1300, "warning"),
+    ),
+    "underflow": (
+        {"numerics__fc__gradient__underflow_pct": lambda s, _: 60.0 if s >= 400 else 1.0},
+        ("underflow", "numerics/fc/gradient/underflow_pct", 400, "warning"),
+    ),
+    "overflow, in Transformer Engine's words": (
+        {"numerics__fc__weight__overflows%": lambda s, _: 4.0 * (s == 400)},
+        ("overflow", "numerics/fc/weight/overflows%", 400, "warning"),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_gives_one_finding_at_its_step(fault):
+    curves, expected = FAULTS[fault]
+    for seed in range(5):
+        assert found(run_of(seed, **curves)) == [expected]
+
+
+SOUND = {
+    "plain": {},
+    "noisy": {"loss": lambda s, rng: falling(s, rng) * rng.lognormvariate(0, 0.3)},
+    "rounded near zero": {
+        "loss": lambda s, rng: round(2 * math.exp(-s / 100) + rng.expovariate(1e4), 4)
+    },
+    "long-tailed near zero": {
+        "loss": lambda s, rng: (
+            math.exp(-s / 200) * rng.lognormvariate(0, 0.2) + rng.random() ** 9 / 20
+        )
+    },
+    "negative": {"loss": lambda s, rng: falling(s, rng) - 3},
+    "a validation loss that wobbles": {
+        "valid__loss": lambda s, rng: (
+            None if s % 100 else max(3, falling(s, rng)) + rng.gauss(0, 0.04)
+        )
+    },
+    "routine fp16 overflows": {
+        "loss_scale": lambda s, _: 2.0 ** (max(10, 16 - s // 10) + s // 300 % 2),
+        "skipped": lambda s, _: int(s < 60 or s % 600 == 0),
+        "grad_norm": lambda s, _: math.inf if s < 60 or s % 600 == 0 else 1.0,
+        "numerics__fc__gradient__infs": lambda s, _: int(s % 600 == 0),
+    },
+    "a pause for each checkpoint": {"wps": lambda s, _: 100 if s % 100 == 0 else 1000},
+    "a perplexity beyond float64": {"ppl": lambda s, _: math.inf if s == 10 else 5.0},
+    "four-bit values": {"numerics__fc__weight__nvfp4__underflow_pct": lambda *_: 12.0},
+}
+
+
+@pytest.mark.parametrize("case", SOUND)
+def test_a_sound_run_raises_no_alarm(case):
+    for seed in range(20):
+        assert [f for f in check(run_of(seed, **SOUND[case])) if f.is_alarm] == []
+
+
+def test_a_window_of_little_data_may_scatter_more():
+    loss = loss_but(lambda s: s == 900, lambda *_: 4.0)
+    assert found(run_of(loss=loss, loss__weight=lambda s, _: 10 if s == 900 else 1000)) == []
+
+
+def timed(forward, backward=lambda step, rank: 1.0):
+    def window(step):
+        timers = {
+            name: Timer({rank: (seconds(step, rank), 10) for rank in range(4)})
+            for name, seconds in {"backward": backward, "forward": forward}.items()
+        }
+        return tt.Report(timers | {"loss": Loss(1, step)}, step=step, elapsed=Elapsed(4.0))
+
+    return tt.Run(map(window, STEPS))
+
+
+def test_the_straggler_is_the_slow_rank_and_not_those_that_wait_for_it():
+    run = timed(
+        forward=lambda step, rank: 2.0 if rank == 2 and step >= 500 else 1.0 + rank * step % 7 / 99,
+        backward=lambda step, rank: 2.0 if rank == 0 else 1.0,
+    )
+    assert found(run) == [("straggler", "forward", 500, "warning")]
+    assert "Rank 2" in check(run)[0].message
+
+
+def test_ranks_that_take_turns_at_being_slow_are_no_straggler():
+    assert found(timed(lambda step, rank: 2.0 if step // 10 % 4 == rank else 1.0)) == []
+
+
+def test_a_resume_is_noted_and_is_no_alarm(tmp_path):
+    tally, saved = tt.Tally(tmp_path, sinks=[]), {}
+    for step in (10, 20, 30):
+        tally.flush(step)
+        saved[step] = tally.state_dict()
+    tally = tt.Tally(tmp_path, sinks=[])
+    tally.load_state_dict(saved[10])
+    tally.flush(20)
+    (finding,) = check(tt.read(tmp_path))
+    assert (finding.kind, finding.step, finding.is_alarm) == ("restart", 10, False)
+    assert "20 steps were lost" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("fairseq-old-epochs.log", [("restart", 24428, "info"), ("restart", 269088, "info")]),
+        ("fairseq-bleu.log", []),
+        ("fairseq-hydra-fp16.log", [("loss-scale", 265000, "info")]),
+        ("fairseq-restarts.log", [("restart", 0, "info")] * 2),
+        ("hf-diverged.json", [("divergence", 25, "error"), ("nonfinite", 20, "warning")]),
+        ("hf-healthy.json", []),
+        ("hf-six-eval-sets.json", [("overfit", 401, "warning")]),
+        ("lightning-metrics.csv", [("stuck", 899, "info")]),
+        ("megatron.log", []),
+    ],
+)
+def test_public_logs(shared_data, name, expected):
+    findings = check(tt.read(shared_data / "logs" / name))
+    assert [(f.kind, f.step, f.severity) for f in findings] == expected
