@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import field
+from typing import Any
 
 from typing_extensions import Self
 
@@ -129,6 +130,60 @@ class TensorStats(State, kind="tensor_stats"):
         }
         if self.block_ratio is not None:
             readings["block_dynamic_range"] = math.log2(self.block_ratio)
+        return readings
+
+
+class NamedStats(State, kind="tensor_stats.named"):
+    """Chosen statistics of one tensor, under Transformer Engine's names and denominators.
+
+    Each part is the fields of a `TensorStats`, under the names to read from it, space-separated.
+    A name may have a recipe before it and `_columnwise` after it.
+
+    >>> cast = TensorStats("e4m3", "e4m3", finite=8, zeros=2, underflows=2)
+    >>> NamedStats({"underflows%": cast.fields()}).read()
+    {'underflows%': 25.0}
+    """
+
+    parts: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+
+    def states(self) -> dict[str, TensorStats]:
+        """Return the full statistics behind each group of names."""
+        return {names: TensorStats(*fields) for names, fields in self.parts.items()}
+
+    def merge(self, other: Self) -> Self:
+        merged = self.states()
+        for names, state in other.states().items():
+            merged[names] = merged[names] + state if names in merged else state
+        return type(self)({names: state.fields() for names, state in merged.items()})
+
+    def discarded(self) -> Self:
+        spoiled = {names: s for names, s in self.states().items() if s.nans or s.infs}
+        return type(self)({names: state.discarded().fields() for names, state in spoiled.items()})
+
+    def read(self) -> Readings:
+        readings: Readings = {}
+        for names, state in self.states().items():
+            own = state.read()
+            unscaled = Undefined("nothing was scaled")
+            renamed = {
+                "cur_amax": own["amax"],
+                "underflows%": divide(100 * state.underflows, own["count"], "there is no element"),
+                "overflows%": divide(100 * state.clipped, own["count"], "there is no element"),
+                "scale_inv_min": 1 / state.scale_high if state.scale_high else unscaled,
+                "scale_inv_max": 1 / state.scale_low if state.scale_low else unscaled,
+                "max_blockwise_dynamic_range": own.get("block_dynamic_range", Undefined(_ALL_ZERO)),
+            }
+            for name in names.split():
+                meant = [value for stat, value in renamed.items() if stat in name]
+                value = meant[0] if meant else own["mse" if "mse" in name else name]
+                if "_max_over_orientations" in name:
+                    name = name.removesuffix("_columnwise")
+                    value = max(value, readings.get(name, value))
+                readings[name] = value
+            # The statistics pass over NaN and inf, which must not go unseen.
+            for count in ("nans", "infs"):
+                if own[count]:
+                    readings[count] = max(readings.get(count, 0), own[count])
         return readings
 
 

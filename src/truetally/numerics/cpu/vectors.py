@@ -1,0 +1,227 @@
+"""SIMD values for Numba kernels.
+
+Left to itself the compiler will not vectorise a float minimum or sum without `fastmath`, and
+`fastmath` deletes the add-then-subtract that rounds. These are LLVM's own portable vectors, 32
+bytes wide, so the same kernel becomes AVX2, NEON or scalar code.
+"""
+
+import operator
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 8
+
+
+class Vector(types.Type):
+    """Eight floats or unsigned integers, or 32 bytes."""
+
+    def __init__(self, element):
+        self.element = element
+        self.lanes = 32 if element == types.uint8 else LANES
+        self.floating = isinstance(element, types.Float)
+        super().__init__(f"Vector({element})")
+
+
+@register_model(Vector)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager, vector):
+        element = manager.lookup(vector.element).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+FLOATS, BITS, DOUBLES = Vector(types.float32), Vector(types.uint32), Vector(types.float64)
+
+
+def _define(function, on_floats, on_integers):
+    """Give vectors a binary operator, as the named LLVM instructions."""
+
+    @type_callable(function)
+    def _(context):
+        return lambda a, b: a if isinstance(a, Vector) and a == b else None
+
+    @lower_builtin(function, Vector, Vector)
+    def _(context, builder, signature, args):
+        return getattr(builder, on_floats if signature.args[0].floating else on_integers)(*args)
+
+
+_define(operator.add, "fadd", "add")
+_define(operator.sub, "fsub", "sub")
+_define(operator.mul, "fmul", "mul")
+_define(operator.truediv, "fdiv", None)
+_define(operator.and_, None, "and_")
+_define(operator.or_, None, "or_")
+_define(operator.lshift, None, "shl")
+_define(operator.rshift, None, "lshr")
+
+
+def _address(context, builder, signature, args, pointee):
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.bitcast(builder.gep(data, [args[1]]), pointee.as_pointer())
+
+
+def _call(builder, name, result, args):
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _shuffle(builder, a, b, order):
+    return builder.shuffle_vector(
+        a, b, ir.Constant(ir.VectorType(ir.IntType(32), len(order)), order)
+    )
+
+
+def _compare(builder, vector, relation, a, b):
+    return (builder.fcmp_ordered if vector.floating else builder.icmp_unsigned)(relation, a, b)
+
+
+@intrinsic
+def load(_, array, index):
+    """Read a vector from `index` on, unchecked. An array of uint16 is read as bfloat16."""
+    bfloat16 = array.dtype == types.uint16
+    result = FLOATS if bfloat16 else Vector(array.dtype)
+
+    def generate(context, builder, signature, args):
+        stored = context.get_value_type(Vector(array.dtype))
+        value = builder.load(_address(context, builder, signature, args, stored), align=1)
+        if not bfloat16:
+            return value
+        wide = context.get_value_type(BITS)
+        shifted = builder.shl(builder.zext(value, wide), ir.Constant(wide, [16] * LANES))
+        return builder.bitcast(shifted, context.get_value_type(FLOATS))
+
+    return result(array, types.intp), generate
+
+
+@intrinsic
+def store(_, array, index, vector):
+    """Write a vector's bytes from `index` on, unchecked."""
+
+    def generate(context, builder, signature, args):
+        builder.store(args[2], _address(context, builder, signature, args, args[2].type), align=1)
+
+    return types.void(array, types.intp, vector), generate
+
+
+@intrinsic
+def prefetch(_, array, index):
+    """Ask for a cache line that will be read soon. It may lie beyond the array."""
+
+    def generate(context, builder, signature, args):
+        address = _address(context, builder, signature, args, ir.IntType(8))
+        read, into_l2, data = (ir.Constant(ir.IntType(32), flag) for flag in (0, 2, 1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, into_l2, data])
+
+    return types.void(array, types.intp), generate
+
+
+def _filler(vector):
+    def fill(_, number):
+        def generate(context, builder, signature, args):
+            value = context.cast(builder, args[0], number, vector.element)
+            blank = ir.Constant(context.get_value_type(vector), None)
+            first = builder.insert_element(blank, value, ir.Constant(ir.IntType(32), 0))
+            return _shuffle(builder, first, first, [0] * vector.lanes)
+
+        return vector(number), generate
+
+    return intrinsic(fill)
+
+
+def _converter(result, instruction):
+    def convert(_, vector):
+        def generate(context, builder, signature, args):
+            return getattr(builder, instruction)(args[0], context.get_value_type(result))
+
+        return result(vector), generate
+
+    return intrinsic(convert)
+
+
+def _chooser(relation):
+    def choose(_, a, b):
+        def generate(context, builder, signature, args):
+            return builder.select(_compare(builder, a, relation, *args), *args)
+
+        return a(a, a), generate
+
+    return intrinsic(choose)
+
+
+def _comparison(relation):
+    def compare(_, a, b):
+        result = BITS if a.floating else a
+
+        def generate(context, builder, signature, args):
+            holds = _compare(builder, a, relation, *args)
+            return builder.sext(holds, context.get_value_type(result))
+
+        return result(a, a), generate
+
+    return intrinsic(compare)
+
+
+def _alternator(first):
+    def alternate(_, a, b):
+        def generate(context, builder, signature, args):
+            return _shuffle(builder, *args, list(range(first, 2 * LANES, 2)))
+
+        return a(a, a), generate
+
+    return intrinsic(alternate)
+
+
+def _reducer(relation):
+    """Reduce across lanes by halving: to the extreme under `relation`, or else to the sum."""
+
+    def reduce(_, vector):
+        result = types.uint32 if vector.element == types.uint8 else vector.element
+
+        def generate(context, builder, signature, args):
+            value, width = args[0], vector.lanes
+            if result != vector.element:
+                value = builder.zext(value, ir.VectorType(ir.IntType(32), width))
+                return _call(builder, "llvm.vector.reduce.add.v32i32", ir.IntType(32), [value])
+            while width := width // 2:
+                a = _shuffle(builder, value, value, list(range(width)))
+                b = _shuffle(builder, value, value, list(range(width, 2 * width)))
+                if relation:
+                    value = builder.select(_compare(builder, vector, relation, a, b), a, b)
+                else:
+                    value = (builder.fadd if vector.floating else builder.add)(a, b)
+            return builder.extract_element(value, ir.Constant(ir.IntType(32), 0))
+
+        return result(vector), generate
+
+    return intrinsic(reduce)
+
+
+@intrinsic
+def multiply_add(_, a, b, c):
+    """Return a·b + c, fused where the processor can."""
+
+    def generate(context, builder, signature, args):
+        return _call(builder, f"llvm.fmuladd.v{LANES}f{a.element.bitwidth}", args[0].type, args)
+
+    return a(a, a, a), generate
+
+
+# One number in every lane.
+floats, words, doubles = _filler(FLOATS), _filler(BITS), _filler(DOUBLES)
+octets = _filler(Vector(types.uint8))
+
+as_bits, as_floats = _converter(BITS, "bitcast"), _converter(FLOATS, "bitcast")
+widen = _converter(DOUBLES, "fpext")
+
+# Both give their second operand if either is NaN.
+maximum, minimum = _chooser(">"), _chooser("<")
+
+# All ones where it holds, so subtracting the result counts.
+below, equal = _comparison("<"), _comparison("==")
+
+# Every other lane of two vectors laid end to end.
+evens, odds = _alternator(0), _alternator(1)
+
+total, largest, smallest = _reducer(None), _reducer(">"), _reducer("<")

@@ -1,0 +1,146 @@
+"""`measure` and `quantize`: check the tensor, plan its cast, and hand its pieces to a kernel."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truetally.errors import InputError
+from truetally.kernels import map_in_threads
+from truetally.numerics import pieces, records, reference
+from truetally.numerics.casts import Cast, plan
+from truetally.numerics.targets import DelayedScaling, Target, elements_of, resolve
+from truetally.states import TensorStats
+
+Scanner = Callable[[Tensor, Cast], Tensor]
+
+_FUSED_BLOCKS = frozenset({16, 32, 64, 128, 256})
+# The reference makes a dozen float64 copies of each piece.
+REFERENCE_SHARE = 16
+
+
+def measure(
+    x: Tensor, target: str | Target | None = None, *, scale: Any = 1.0, axis: int | None = None
+) -> TensorStats:
+    """Return the statistics of `x`, and of what a cast to `target` would do to it.
+
+    With a format, `x·scale` is cast. A recipe chooses its own scales, and `axis` says which way
+    its blocks run. This waits for the tensor's device.
+
+    >>> readings = measure(torch.tensor([1e-4, 1.0, 500.0]), "e4m3").read()
+    >>> readings["underflows"], readings["overflows"], readings["amax"]
+    (1, 1, 500.0)
+    >>> measure(torch.tensor([1e-2, 1.0, 500.0]), "mxfp8").read()["overflows"]
+    0
+    """
+    x = plain_tensor(x)
+    found = None if target is None else resolve(target)
+    record = scan(x, _one_step(x, found, scale, axis)).cpu().numpy()
+    if found is None:
+        return records.settle(record)
+    named = found if axis is None else replace(found, axis=axis)  # type: ignore[call-arg]
+    return records.settle(record, named.name, elements_of(found).name)
+
+
+def quantize(
+    x: Tensor, target: str | Target, *, scale: Any = 1.0, axis: int | None = None
+) -> Tensor:
+    """Return the values of `x` after a cast to `target` and back, in float32.
+
+    Finite values round to nearest even and saturate. NaN and inf pass through, to stay visible.
+
+    >>> quantize(torch.tensor([0.3, -5.0, 100.0]), "e2m1")
+    tensor([ 0.5000, -4.0000,  6.0000])
+    """
+    source = plain_tensor(x)
+    cast = _one_step(source, resolve(target), scale, axis)
+    arranged = cast.arrange(source)
+    result = torch.empty(arranged.shape, dtype=torch.float32, device=source.device)
+    limit = pieces.limit_for(source) // REFERENCE_SHARE
+    for index in pieces.indices(arranged.shape, limit, cast.block_shape):
+        piece = arranged[index]
+        values = reference.round_trip(piece.reshape(-1, piece.shape[-1]), cast)
+        result[index] = values.view(piece.shape)
+    if source.ndim:
+        result = result.view(source.movedim(cast.axis, -1).shape).movedim(-1, cast.axis)
+    device = x.device if isinstance(x, Tensor) else source.device
+    return result.reshape(source.shape).contiguous().to(device)
+
+
+def scan(x: Tensor, cast: Cast, scanner: Scanner | None = None) -> Tensor:
+    """Return the record of `x` on its own device, without waiting for it."""
+    scanner = scanner or _fastest(x, cast)
+    x = cast.arrange(x) if cast.in_blocks else pieces.in_memory_order(x)
+    limit = pieces.limit_for(x)
+    if scanner is reference.scan:
+        limit //= REFERENCE_SHARE
+    elif not x.is_cpu and x.is_contiguous() and x.itemsize > 1 and not cast.square:
+        limit = 1 << 30  # nothing is copied, so the only bound is that of a 32-bit offset
+
+    def scan_piece(index: pieces.Index) -> Tensor:
+        piece = x[index] if index else x
+        return scanner(piece.reshape(-1, piece.shape[-1]), cast)
+
+    if 0 < x.numel() <= limit:
+        return scan_piece(())
+    threads = torch.get_num_threads() if x.is_cpu and scanner is not reference.scan else 1
+    cuts = pieces.indices(x.shape, limit, cast.block_shape)
+    record = records.fold(map_in_threads(scan_piece, cuts, threads))
+    return records.empty(x.device) if record is None else record
+
+
+def plain_tensor(x: Any) -> Tensor:
+    """Return a dense floating-point tensor outside autograd, or say why `x` is none."""
+    if isinstance(x, np.ndarray):
+        x = torch.from_numpy(np.require(x, requirements=["C", "W"]))
+    if not isinstance(x, Tensor):
+        raise TypeError(f"expected a tensor, got {type(x).__name__}")
+    if hasattr(x, "placements"):
+        raise TypeError("pass a DTensor's .to_local() or .full_tensor(), whichever you mean")
+    if not x.is_floating_point():
+        raise InputError(
+            f"expected a floating-point tensor, got {x.dtype}; convert it with .float(), or give "
+            "raw codes to compare(x, codes, format=...)"
+        )
+    if x.is_meta:
+        raise InputError("a tensor on the meta device has no values to measure")
+    if "_x2" in str(x.dtype):
+        raise InputError(f"{x.dtype} is packed; give it to compare(x, codes, format='e2m1')")
+    x = x.detach()
+    if x.is_nested:
+        return torch.cat([part.flatten() for part in x.unbind()])
+    if x.layout is not torch.strided:
+        return x.to_dense()
+    # Apple's GPUs have no float64 to count in.
+    return x.cpu() if x.is_mps else x.resolve_neg()
+
+
+def _one_step(x: Tensor, target: Target | None, scale: Any, axis: int | None) -> Cast:
+    cast = plan(x, target, scale, axis)
+    if isinstance(target, DelayedScaling):
+        target.amaxes.step()
+    return cast
+
+
+def _fastest(x: Tensor, cast: Cast) -> Scanner:
+    if x.dtype is torch.float64 or (cast.in_blocks and cast.block not in _FUSED_BLOCKS):
+        return reference.scan
+    return _kernel_for(x.device.type)
+
+
+@functools.cache
+def _kernel_for(device_type: str) -> Scanner:
+    if device_type == "cpu":
+        from truetally.numerics.cpu import launch as on_cpu
+
+        return on_cpu.scan
+    if device_type == "cuda" and importlib.util.find_spec("triton"):
+        from truetally.numerics.gpu import launch as on_gpu
+
+        return on_gpu.scan
+    return reference.scan

@@ -1,0 +1,1 @@
+"""Watching a model: hooks hand tensors to probes, which record their statistics in a Tally."""

@@ -1,0 +1,142 @@
+"""Hooks that hand over a layer's six tensors, and leave its autograd graph as it is."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.hooks import RemovableHandle
+
+from truetally.numerics.watching.layers import weight_of
+
+TENSORS = ("activation", "weight", "output", "gradient", "dgrad", "wgrad")
+
+Edge = tuple[Any, int]
+
+
+class Tap:
+    """Calls `observe(name, tensor)` for those of a layer's tensors that are wanted."""
+
+    def __init__(self, module: nn.Module, observe: Callable[[str, Tensor], None]) -> None:
+        self._module = module
+        self._observe = observe
+        self._wanted: Collection[str] = ()
+        self._handles: list[RemovableHandle] = []
+        self._calls: list[tuple[int, dict[str, Edge], set[int]]] = []
+
+    def want(self, tensors: Collection[str]) -> None:
+        """Choose the tensors. With none, the module has no hook, and so no cost."""
+        self._wanted = tensors
+        if tensors and not self._handles:
+            before, after = (
+                torch.compiler.disable(self._before),
+                torch.compiler.disable(self._after),
+            )
+            self._handles = [
+                self._module.register_forward_pre_hook(before, with_kwargs=True),
+                # Checkpointing cuts a recomputation short with an exception.
+                self._module.register_forward_hook(after, always_call=True),
+            ]
+        while self._handles and not tensors:
+            self._handles.pop().remove()
+
+    def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if module is not self._module:
+            return
+        # FSDP's own hook has just gathered the weight, and will free it after the call.
+        inputs = list(_floats((args, kwargs)))
+        sources = {"dgrad": inputs[0] if inputs else None, "wgrad": weight_of(module)}
+        edges = {}
+        if torch.is_grad_enabled():
+            for name, source in sources.items():
+                if name in self._wanted and source is not None and source.requires_grad:
+                    edges[name] = tuple(get_gradient_edge(source))[:2]
+        borrowed = {id(_base_of(x)) for x in (*inputs, sources["wgrad"]) if x is not None}
+        self._calls.append((torch.autograd._get_sequence_nr(), edges, borrowed))  # type: ignore[attr-defined]
+        if not _is_recomputing():
+            self._offer("activation", sources["dgrad"])
+            self._offer("weight", sources["wgrad"])
+
+    def _after(self, module: nn.Module, _: Any, result: Any) -> None:
+        if module is not self._module or not self._calls:
+            return
+        first_node, edges, borrowed = self._calls.pop()
+        outputs = list(_floats(result))
+        if outputs and not _is_recomputing():
+            self._offer("output", outputs[0])
+        if not outputs or outputs[0].grad_fn is None or not torch.is_grad_enabled():
+            return
+        if "gradient" in self._wanted:
+            self._tap_output(outputs[0], borrowed)
+        if edges:
+            nodes = _nodes_since(first_node, outputs)
+            for name, edge in edges.items():
+                self._tap_edge(name, edge, nodes)
+
+    def _tap_output(self, output: Tensor, borrowed: set[int]) -> None:
+        # A linear layer returns a view, whose hooks an in-place activation after it would drop.
+        base, shape = _base_of(output), output.shape
+        whole = base.numel() == output.numel() and base.is_contiguous() and output.is_contiguous()
+        if base is not output and whole and base.grad_fn is not None and id(base) not in borrowed:
+            base.register_hook(
+                lambda g: self._offer("gradient", None if g is None else g.reshape(shape))
+            )
+        else:
+            output.register_hook(partial(self._offer, "gradient"))
+
+    def _tap_edge(self, name: str, edge: Edge, nodes: list[Any]) -> None:
+        """Observe what this call alone sends along an edge, which other layers may share."""
+        senders = [
+            (node, slot)
+            for node in nodes
+            for slot, target in enumerate(node.next_functions)
+            if target == edge
+        ]
+        expected = len(senders)
+        shares: list[Tensor | None] = []
+
+        def collect(slot: int, gradients: tuple[Tensor | None, ...], _: Any) -> None:
+            shares.append(gradients[slot])
+            if len(shares) == expected:
+                found = [share.detach() for share in shares if share is not None]
+                shares.clear()
+                self._offer(name, sum(found[1:], found[0]) if found else None)
+
+        for node, slot in senders:
+            node.register_hook(partial(collect, slot))
+
+    def _offer(self, name: str, tensor: Tensor | None) -> None:
+        if name in self._wanted and tensor is not None and tensor.is_floating_point():
+            self._observe(name, tensor)
+
+
+def _is_recomputing() -> bool:
+    """Whether this forward pass runs inside a backward one, as under activation checkpointing."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _base_of(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
+def _floats(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        if value.is_floating_point():
+            yield value
+    elif isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _floats(item)
+
+
+def _nodes_since(first: int, outputs: list[Tensor]) -> list[Any]:
+    """Return the autograd nodes behind these outputs, as far back as the one numbered `first`."""
+    found: dict[Any, None] = {}
+    waiting: list[Any] = [output.grad_fn for output in outputs]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in found and node._sequence_nr() >= first:
+            found[node] = None
+            waiting += (target for target, _ in node.next_functions)
+    return list(found)
