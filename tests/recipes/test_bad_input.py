@@ -77,6 +77,8 @@ def test_a_read_only_folder_is_named(refusal, run_dir):
         ("--vocab-size=10", "use at least"),
         ("--max-tokens=2", "every training pair is longer than --max-tokens 2"),
         ("--decoder-embed-dim=30", "--decoder-embed-dim 30 cannot be divided"),
+        ("--watch=mxfp9", "mxfp8"),
+        ("--watch-interval=5", "does nothing without --watch"),
         ("--arch=lstm", "expected compact or"),
         ("--fp16 --bf16", "one of --fp16 and --bf16"),
         ("--block-momentum=0", "--block-momentum does nothing without --use-bmuf"),

@@ -13,6 +13,7 @@ from truetally.runlog import read
 def test_a_short_demo_in_a_used_folder_ends_with_the_true_figures(succeed, run_dir):
     (run_dir / demo.CORPUS_FOLDER).mkdir(parents=True)
     (run_dir / "valid.hyp").write_text("from an earlier run\n")
+    (run_dir / "checkpoint_last.pt").write_text("from an earlier run")
     output = succeed("demo", "--out", run_dir, "--max-update=40")
 
     def text(path):
@@ -21,7 +22,7 @@ def test_a_short_demo_in_a_used_folder_ends_with_the_true_figures(succeed, run_d
     report = read(run_dir)[-1]
     bleu = sacrebleu.corpus_bleu(text("valid.hyp"), [text("generated-corpus/valid.de")]).score
     logged, direct, batch_means = (
-        [float(number) for number in row.split()[-4::2]] for row in output.splitlines()[-3:]
+        [float(number) for number in row.split()[-4::2]] for row in output.splitlines()[-5:-2]
     )
     assert "generated" in output
     assert report["valid/bleu"] == pytest.approx(bleu)
@@ -29,6 +30,11 @@ def test_a_short_demo_in_a_used_folder_ends_with_the_true_figures(succeed, run_d
         assert loss_shown == pytest.approx(report["valid/loss"], abs=2e-5)
         assert bleu_shown == pytest.approx(bleu, abs=0.005)
     assert batch_means[0] != direct[0]
+    assert read(run_dir).total()["steps"] == 40
+    assert read(run_dir).total()["numerics/output/weight/count"] > 0
+    assert text("checkpoint_last.pt") == ["from an earlier run"]
+    assert output.endswith(f"{run_dir / 'report.html'}\n")
+    assert "valid/bleu" in (run_dir / "report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from truetally.analysis import write_report
 from truetally.errors import InputError, printable
 from truetally.recipes.demo import recipe as demo
 from truetally.recipes.flag_values import COUNT, SEED
@@ -42,5 +43,6 @@ def run(args: argparse.Namespace) -> int:
         print(
             "\nThe logged figures differ from the direct calculation. This is a bug in truetally."
         )
-        return 1
-    return 0
+    page = write_report(args.out, args.out / demo.REPORT_FILE)
+    print(f"\nThe run's charts are in {printable(str(page))}")
+    return 0 if audit.agrees else 1

@@ -96,7 +96,7 @@ def _check_together(training: TrainingOptions, given: Mapping[str, Any]) -> None
         raise InputError("choose one of --fp16 and --bf16")
     settings = {"criterion": TranslationOptions.criterion, **vars(training), **given}
     for name, (other, value) in flags.NEEDS.items():
-        if name in given and settings[other] != value:
+        if name in given and not (settings[other] if value is True else settings[other] == value):
             needed = flag(other) if value is True else f"{flag(other)} {value}"
             raise InputError(f"{flag(name)} does nothing without {needed}")
     metric, maximize = training.best_checkpoint_metric, training.maximize_best_checkpoint_metric

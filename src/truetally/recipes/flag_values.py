@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from truetally.errors import InputError
 from truetally.recipes.options import SearchOptions
 
 
@@ -80,3 +81,13 @@ def search(text: str) -> SearchOptions:
         except argparse.ArgumentTypeError as error:
             raise argparse.ArgumentTypeError(f"{key}: {error}") from None
     return SearchOptions(**settings)
+
+
+def target(text: str) -> str:
+    from truetally.numerics.targets import resolve  # which loads torch
+
+    try:
+        resolve(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text

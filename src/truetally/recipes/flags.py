@@ -15,6 +15,7 @@ from truetally.recipes.flag_values import (
     Choice,
     betas,
     search,
+    target,
 )
 from truetally.recipes.options import DEFAULT_UPDATES, DEFAULT_VOCAB_SIZE, SearchOptions
 
@@ -61,6 +62,8 @@ LOGGING: Flags = [
     ("validate_interval", SIZE, "validate every N epochs"),
     ("validate_interval_updates", COUNT, "also validate every N updates"),
     ("peak_tflops", POSITIVE, "one device's peak, for MFU (looked up for known GPUs)"),
+    ("watch", target, "log what this format or recipe, such as mxfp8, would do to each layer"),
+    ("watch_interval", SIZE, "watch the first update and every Nth"),
 ]
 CHECKPOINTS: Flags = [
     ("save_interval", SIZE, "save every N epochs"),
@@ -106,11 +109,12 @@ MASKING: Flags = [
     ("mask_prob", SHARE, "share of a sample's subwords to predict"),
 ]
 
-# A flag that would do nothing unless another has a certain value.
+# A flag that would do nothing unless another has a certain value, or for True any value.
 NEEDS: dict[str, tuple[str, object]] = {
     **{name: ("use_bmuf", True) for name, _, _ in BMUF[1:]},
     "fp16_init_scale": ("fp16", True),
     "fp16_scale_window": ("fp16", True),
+    "watch_interval": ("watch", True),
     "adam_betas": ("optimizer", "adam"),
     "adam_eps": ("optimizer", "adam"),
     "label_smoothing": ("criterion", "label_smoothed_cross_entropy"),

@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -68,7 +69,7 @@ def load(
         return iter(loader)
 
 
-def _unchanged(work: Work) -> Work:
+def _unchanged(work: Any) -> Any:
     return work
 
 

@@ -17,6 +17,7 @@ from truetally.recipes.provenance import digest
 from truetally.recipes.ranks import Rank
 from truetally.recipes.task import Task
 from truetally.recipes.turns import take_turn
+from truetally.recipes.watching import Watch
 from truetally.recording import ExactSampler, Tally
 from truetally.report import Best, Report
 from truetally.speed import record_memory
@@ -86,10 +87,12 @@ class _Loop:
 
     def _train(self) -> None:
         task, options, rank = self._task, self._options, self._rank
+        watch = Watch(task.model, self._updater, self._tally)
         for work in load(
             task.train, self._schedule, rank.index, self._updates, options.num_workers
         ):
-            take_turn(task, self._updater, self._tally, work, rank)
+            with watch.during(work.turn.update):
+                take_turn(task, self._updater, self._tally, work, rank)
             synced = self._updater.sync()
             if rank.is_first:
                 self._display.advance(work.turn.update)

@@ -40,7 +40,7 @@ class Updater:
         self._replica = self.model = model
         self._parameters = list(model.parameters())
         self.optimizer = _optimizer(self._parameters, options)
-        self._scaler = torch.amp.GradScaler(
+        self.scaler = torch.amp.GradScaler(
             rank.device.type,
             init_scale=options.fp16_init_scale,
             growth_interval=options.fp16_scale_window,
@@ -94,7 +94,7 @@ class Updater:
         else:
             # DDP divides the sum of the ranks' gradients by their number, which this undoes.
             share = self._rank.world_size / work.everyones_labels
-        self._scaler.scale(total * share).backward()
+        self.scaler.scale(total * share).backward()
 
     def step(self, update: int, tally: Tally) -> Any:
         """Apply the gradient, record the step's health, and return whether fp16 overflowed."""
@@ -102,21 +102,21 @@ class Updater:
         decay = options.lr_scheduler == "inverse_sqrt"
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(update, options.lr, options.warmup_updates, decay)
-        self._scaler.unscale_(self.optimizer)
+        self.scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients)
         if options.clip_norm:
             nn.utils.clip_grads_with_norm_(self._parameters, options.clip_norm, norm)
-        self._scaler.step(self.optimizer)
+        self.scaler.step(self.optimizer)
         overflowed = record_step(
             tally,
             self.optimizer,
             grad_norm=norm,
             max_norm=options.clip_norm,
-            scaler=self._scaler,
+            scaler=self.scaler,
             replicated=not self.averager,
         )
-        self._scaler.update()
+        self.scaler.update()
         return overflowed
 
     def sync(self) -> bool:
@@ -141,7 +141,7 @@ class Updater:
 
     def state_dict(self) -> dict[str, Any]:
         """This replica's state. It has no settings: those come from the flags of each run."""
-        scaler = self._scaler.state_dict()
+        scaler = self.scaler.state_dict()
         moments = self.optimizer.state_dict()["state"]
         return {
             "model": _on_cpu(self._replica.state_dict()),
@@ -153,12 +153,12 @@ class Updater:
         self._replica.load_state_dict(state["model"])
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]})
         if self.options.fp16:
-            scaler = self._scaler.state_dict() | state["scaler"]
+            scaler = self.scaler.state_dict() | state["scaler"]
             # The scale grows when the count equals the window, which may now be a shorter one.
             scaler["_growth_tracker"] = min(
                 scaler["_growth_tracker"], self.options.fp16_scale_window - 1
             )
-            self._scaler.load_state_dict(scaler)
+            self.scaler.load_state_dict(scaler)
 
     @torch.no_grad()
     def _assign(self, weights: Any) -> None:

@@ -55,6 +55,8 @@ class TrainingOptions:
     validate_interval: int = 1
     validate_interval_updates: int = 0
     peak_tflops: float | None = None
+    watch: str | None = None
+    watch_interval: int = 50
 
     save_interval: int = 1
     save_interval_updates: int = 0

@@ -17,12 +17,13 @@ UPDATES = 600
 TRAINING_PAIRS = 20_000
 VALIDATION_PAIRS = 301  # odd, so that the ranks' shares are unequal
 CORPUS_FOLDER = "generated-corpus"
+REPORT_FILE = "report.html"
 
 
 def prepare(out: Path, seed: int, updates: int) -> Recipe:
     """Write the corpus under `out`, and set up a run on it."""
     data = out / CORPUS_FOLDER
-    require_writable(out)
+    require_writable(out, REPORT_FILE)
     pairs = generate(VALIDATION_PAIRS + TRAINING_PAIRS, seed)
     splits = {"valid": pairs[:VALIDATION_PAIRS], "train": pairs[VALIDATION_PAIRS:]}
     for split, sentences in splits.items():
@@ -36,6 +37,8 @@ def prepare(out: Path, seed: int, updates: int) -> Recipe:
         max_update=updates,
         batch_size_valid=16,
         lr=6e-3,
+        watch="mxfp8",
+        watch_interval=100,
         # Each demo starts afresh, and leaves alone any checkpoint that `out` holds.
         no_resume=True,
         no_save=True,
