@@ -51,7 +51,8 @@ def record_step(
     taken = ~skipped if scaled else 1
     tally.mean("grad_norm", grad_norm, taken, replicated=replicated)
     if max_norm:
-        tally.mean("clipped", grad_norm > max_norm, taken, replicated=replicated)
+        clipped = (grad_norm > max_norm) + 0 * grad_norm  # NaN, where the norm is not finite
+        tally.mean("clipped", clipped, taken, replicated=replicated)
     if scaled:
         # `get_scale()` would wait for the device.
         tally.last("loss_scale", scaler._get_scale_async())  # type: ignore[union-attr]

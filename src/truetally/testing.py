@@ -13,6 +13,7 @@ from truetally.recording import wire
 from truetally.report import Report
 from truetally.states import State, Undefined, codec
 from truetally.states.elapsed import NO_TIME
+from truetally.states.plain import snapshot
 
 
 def check_laws(
@@ -27,8 +28,8 @@ def check_laws(
     """
     if len(examples) < 2:
         raise ValueError("give at least two example states, so that there is something to merge")
-    states = [codec.snapshot(example) for example in examples]
-    originals = [codec.snapshot(example) for example in examples]
+    states = [snapshot(example) for example in examples]
+    originals = [snapshot(example) for example in examples]
 
     def expect(law: str, left: State, right: State, *among: State) -> None:
         _require(_read_alike(left, right, rel_tol), f"{law}: {left} is not {right}", *among)
@@ -43,9 +44,7 @@ def check_laws(
     for a, b in itertools.product(states, repeat=2):
         for merged in (a + b, a.then(b)):
             _require(type(merged) is type(a), "merging must keep the kind", a, b)
-            _require(
-                _through_log(merged) == codec.snapshot(merged), "merges must survive the log", a, b
-            )
+            _require(_through_log(merged) == snapshot(merged), "merges must survive the log", a, b)
         if commutative:
             expect("+ must be commutative", a + b, b + a, a, b)
     for a, b, c in itertools.product(states, repeat=3):

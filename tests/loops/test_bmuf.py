@@ -106,6 +106,28 @@ def test_a_fresh_averager_loads_through_distributed_checkpoint(tmp_path):
     assert on_ranks(2, restart) == [(2, [-0.5] * 3)] * 2
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_rounding_to_half_precision_is_not_taken_for_an_update(dtype):
+    weights, averager = torch.ones(1, dtype=dtype), BlockMomentumAverager(1, 0)
+    averager.start([weights])
+    weights += 2**-7
+    for _ in range(300):
+        averager.average_parameters([weights])
+    assert weights.item() == pytest.approx(1 + 2**-7 / (1 - 0.875), rel=1e-6)
+
+
+def test_a_constant_buffer_stays_constant():
+    def sync(rank):
+        model = nn.Linear(1, 1)
+        model.register_buffer("mask", torch.tensor([torch.finfo().min, 0.1]))
+        before, averager = model.mask.clone(), BlockMomentumAverager(1, 1, buffers=model)
+        for _ in range(2):
+            averager.average_parameters(model.parameters())
+        return torch.equal(model.mask, before)
+
+    assert on_ranks(3, sync) == [True] * 3
+
+
 def test_misuse_is_named():
     averager = BlockMomentumAverager(1, 0)
     assert isinstance(averager, ModelAverager)

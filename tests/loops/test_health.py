@@ -46,6 +46,14 @@ def test_a_step_that_ranks_take_together_counts_once():
     assert on_ranks(2, both_ways) == [[1, 2]] * 2
 
 
+def test_whether_a_nan_was_clipped_is_not_made_up():
+    tally, optimizer = tt.Tally(sinks=[]), torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
+    for norm in (float("nan"), 3.0):
+        tt.health.record_step(tally, optimizer, grad_norm=norm, max_norm=1.0)
+    report = tally.flush(1)
+    assert (report["clipped/nonfinite"], report["clipped/finite"]) == (1, 1.0)
+
+
 def test_a_call_at_the_wrong_moment_says_when_to_make_it():
     tally, optimizer = tt.Tally(sinks=[]), torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
     with pytest.raises(RuntimeError, match=r"before scaler\.update"):

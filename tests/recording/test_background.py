@@ -77,6 +77,14 @@ def test_an_error_surfaces_though_nobody_asks_the_future(call):
         call(tally)
 
 
+def test_a_step_counter_is_read_at_the_call():
+    gate, step = Gate(), torch.tensor(0)
+    tally = tt.Tally(sinks=[gate])
+    futures = [tally.flush_async(step.add_(1)) for _ in range(3)]
+    gate.opened.set()
+    assert [future.result().step for future in futures] == [1, 2, 3]
+
+
 def test_a_sink_may_ask_for_the_total():
     class Totals(list):
         def write(self, report):

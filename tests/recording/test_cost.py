@@ -88,6 +88,25 @@ def test_threads_that_record_during_flushes_lose_nothing(tally):
     assert tally.total()["n"] == 150_000
 
 
+def test_a_thread_that_peeks_changes_nothing(tally):
+    def train():
+        for step in range(5000):
+            with tally.phase("train"), tally.step():
+                tally.sum("n", 1)
+            if step % 50 == 49:
+                tally.flush(step)
+
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=train)
+    sys.setswitchinterval(1e-5)
+    try:
+        thread.start()
+        while thread.is_alive():
+            tally.peek()
+    finally:
+        sys.setswitchinterval(interval)
+    assert tally.total()["train/n"] == tally.total()["train/steps"] == 5000
+
+
 def test_importing_and_using_it_loads_neither_torch_nor_numba(tmp_path):
     program = f"""
 import sys, truetally as tt

@@ -36,6 +36,10 @@ def test_replicas_count_once_and_shards_add_up():
         tally.sum("same over dp", placed(mesh, Replicate(), Shard(0)))
         tally.sum("same everywhere", placed(mesh, Replicate(), Replicate()))
         tally.sum("copies of shards", placed(mesh["tp"], Shard(0)), replicated=True)
+        tally.norm(
+            "two calls", [placed(mesh, Shard(0), Shard(0)), placed(mesh, Shard(0), Replicate())]
+        )
+        tally.norm("two calls", torch.ones(2), replicated="tp")
         with pytest.raises(ValueError, match="Partial"):
             tally.sum("partial", placed(mesh["tp"], Partial()))
         with pytest.raises(ValueError, match=r"no dimension 'pp'; it has \['dp', 'tp'\]"):
@@ -61,6 +65,7 @@ def test_replicas_count_once_and_shards_add_up():
             "same over dp": 4,
             "same everywhere": 2,
             "copies of shards": 4,
+            "two calls": 4.0,
         }
         assert report["loss/weight"] == 4
 
@@ -114,5 +119,7 @@ def train_sharded(rank, shape):
 
 @pytest.mark.parametrize("shape", [(3, 1), (1, 2), (2, 2)], ids=["fsdp2", "tp", "fsdp2+tp"])
 def test_a_sharded_model_gives_the_single_process_figures(shape):
+    if shape[0] > 1 and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("FSDP2 does not run on a CPU in this version of torch")
     ranks = shape[0] * shape[1]
     assert on_ranks(ranks, train_sharded, shape) == [22] * ranks

@@ -17,6 +17,7 @@ import truetally as tt
         (lambda t: t.mean("x", 1j), TypeError, "not complex"),
         (lambda t: t.mean("x", torch.tensor(1j)), TypeError, "not complex"),
         (lambda t: t.mean("x", torch.tensor([1j])), TypeError, "must be real"),
+        (lambda t: t.mean("x", np.ma.masked_equal([1, 2], 2)), TypeError, "masked array"),
         (lambda t: t.mean("x"), TypeError, "either a value or total="),
         (lambda t: t.mean("x", 1, total=1), TypeError, "either a value or total="),
         (lambda t: t.mean("x", 1.0, -1), ValueError, "negative"),

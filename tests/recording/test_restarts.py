@@ -74,6 +74,39 @@ def test_a_window_saved_on_two_ranks_resumes_on_three(tmp_path, through):
     assert [report.step for report in run] == [1, 2] and run.total() == total
 
 
+def test_a_distributed_checkpoint_loads_though_the_ranks_states_differ(tmp_path):
+    def before_any_flush(rank):
+        tally = tt.Tally(sinks=[])
+        dcp.save({"tally": tally}, checkpoint_id=tmp_path)
+        dcp.load({"tally": tally}, checkpoint_id=tmp_path)
+        tally.sum("n", 1)
+        return tally.flush(1)["n"]
+
+    assert on_ranks(2, before_any_flush) == [2, 2]
+
+
+def test_loading_on_one_rank_only_is_noticed():
+    def resume(rank):
+        old, tally = tt.Tally(sinks=[]), tt.Tally(sinks=[])
+        old.flush(1)
+        if rank == 0:
+            tally.load_state_dict(old.state_dict())
+        with pytest.warns(tt.TallyWarning, match="same state_dict on every rank"):
+            return tally.flush(2).step
+
+    assert on_ranks(2, resume) == [2, 2]
+
+
+def test_a_kind_that_changed_across_a_restart_is_noticed(tally):
+    old = tt.Tally(sinks=[])
+    old.mean("x", 1.0)
+    old.flush(1)
+    tally.load_state_dict(old.state_dict())
+    tally.loss("x", 2.0, weight=1)
+    with pytest.warns(tt.TallyWarning, match="cannot merge Mean with Loss"):
+        assert tally.flush(2)["x"] == 2.0
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

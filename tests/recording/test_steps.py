@@ -72,6 +72,15 @@ def test_a_paused_block_records_nothing(tally):
     assert tally.flush(2) == expected
 
 
+@pytest.mark.parametrize("call", [lambda t: t.flush(1), tt.Tally.share, tt.Tally.state_dict])
+def test_flushing_or_saving_inside_a_step_warns_and_loses_nothing(tally, call):
+    with tally.step():
+        tally.sum("n", 1)
+        with pytest.warns(tt.TallyWarning, match="still open"):
+            call(tally)
+    assert tally.flush(2)["n"] == 1
+
+
 def test_steps_neither_nest_nor_reopen(tally):
     with tally.step() as step, pytest.raises(RuntimeError, match="do not nest"):
         tally.step().__enter__()

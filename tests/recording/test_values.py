@@ -139,6 +139,13 @@ def test_integers_neither_wrap_nor_round(tally, tensor, number, dtype, repeats):
     assert {type(value) for value in report.values()} == {int}
 
 
+@pytest.mark.parametrize("repeats", [2, 600])
+def test_unsigned_integers_are_summed_exactly(tally, tensor, repeats):
+    for _ in range(repeats):
+        tally.sum("n", tensor(2**63 + 1, torch.uint64))
+    assert tally.flush(1)["n"] == repeats * (2**63 + 1)
+
+
 def test_numbers_beyond_float64_do_not_crash(tally):
     for _ in range(2):
         tally.sum("exact", 10**400)
@@ -148,6 +155,13 @@ def test_numbers_beyond_float64_do_not_crash(tally):
     report = tally.flush(1)
     assert report["exact"] == 2 * 10**400
     assert report["mean"] == report["floats"] == report["loss/ppl"] == INF
+
+
+def test_lists_may_be_empty_or_hold_tensors(tally, tensor):
+    tally.sum("n", [], by=[], labels=["a"])
+    tally.sum("n", 2**53 + 1)
+    tally.mean("x", [tensor(1.0).requires_grad_(), tensor(2.0, torch.bfloat16), 6])
+    assert tally.flush(1).to_dict() == {"n": 2**53 + 1, "n/a": 0, "x": 3.0, "x/weight": 3}
 
 
 def test_integers_beyond_int64_stay_exact_in_every_form(tally):

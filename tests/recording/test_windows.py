@@ -94,6 +94,14 @@ def test_a_derived_value_that_fails_is_undefined(tally, formula, reason):
     assert reason in tally.flush(1)["x"].reason
 
 
+def test_formulas_may_ask_for_the_total(tally):
+    for name in "ab":
+        tally.derive(name, lambda _: tally.total()["n"])
+    for step in (1, 2):
+        tally.sum("n", 1)
+        assert tally.flush(step)["b"] == step
+
+
 def test_closing_one_process_logs_what_is_pending(tmp_path):
     with pytest.raises(KeyboardInterrupt), tt.Tally(tmp_path, sinks=[]) as tally:
         tally.sum("n", 1)

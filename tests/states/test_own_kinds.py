@@ -80,6 +80,28 @@ def test_awkward_fields_survive_strict_json():
     assert (decoded == state) is True and type(decoded.seen) is float
 
 
+@pytest.mark.parametrize(("pick", "value"), [(np.maximum, 9), (lambda a, b: {a, b}, None)])
+@pytest.mark.filterwarnings("ignore:.*holds a set")
+def test_whatever_a_merge_returns_the_log_goes_on(tmp_path, pick, value):
+    class Peak(tt.State, kind="test.peak"):
+        high: int = 0
+
+        def merge(self, other):
+            return Peak(pick(self.high, other.high))
+
+        def read(self):
+            return {"value": self.high}
+
+    tally = tt.Tally(tmp_path, sinks=[])
+    for step in (1, 2):
+        tally.add("peak", Peak(3))
+        tally.add("peak", Peak(9))
+        tally.sum("n", 1)
+        tally.flush(step)
+    tally.load_state_dict(tally.state_dict())
+    assert tally.total().to_dict() == tt.read(tmp_path).total().to_dict() == {"peak": value, "n": 2}
+
+
 def test_a_read_that_raises_is_undefined():
     tally = tt.Tally(sinks=[])
     tally.add("accuracy", Confusion())
@@ -96,6 +118,11 @@ def test_a_kind_needs_a_name_of_its_own():
 
         class Impostor(tt.State, kind="mean"):
             pass
+
+    with pytest.raises(TypeError, match="give the field another"):
+
+        class Shadows(tt.State, kind="test.shadows"):
+            settings: int = 0
 
     class Nameless(Confusion):
         pass

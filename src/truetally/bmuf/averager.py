@@ -133,7 +133,7 @@ class BlockMomentumAverager(ModelAverager):
         for tensors in (self._global, self._momentum):  # a loaded state is on the CPU
             tensors[:] = [t.to(p.device) for t, p in zip(tensors, parameters, strict=True)]
         for bucket in self._replicas.buckets(self._global):
-            drifts = [self._global[index] - parameters[index] for index in bucket]
+            drifts = [_drift(self._global[index], parameters[index]) for index in bucket]
             self._replicas.average(drifts)
             for index, drift in zip(bucket, drifts, strict=True):
                 momentum = self._momentum[index].mul_(self.block_momentum)
@@ -141,7 +141,9 @@ class BlockMomentumAverager(ModelAverager):
                 lookahead = self.block_momentum if self.nesterov else 0
                 parameters[index].copy_(self._global[index].sub_(momentum, alpha=1 + lookahead))
         buffers = self._buffer_tensors()
-        self._replicas.average([buffer for buffer in buffers if buffer.is_floating_point()])
+        # In float64, so that a constant, even the most negative float32 of a mask, stays as it is.
+        floats = [buffer for buffer in buffers if buffer.is_floating_point()]
+        self._replicas.average(floats, precision=torch.float64)
         self._replicas.broadcast([buffer for buffer in buffers if not buffer.is_floating_point()])
         self._average_optimizer()
 
@@ -151,6 +153,12 @@ class BlockMomentumAverager(ModelAverager):
     def _average_optimizer(self) -> None:
         if self._optimizer is not None:
             self._replicas.average_state(self._optimizer)
+
+
+def _drift(start: Tensor, local: Tensor) -> Tensor:
+    # A half-precision replica began from the rounded weights. Counting that rounding as an update
+    # at every sync would feed the momentum for ever.
+    return start.to(local.dtype).to(start.dtype) - local
 
 
 def _parameters(params: Iterable[Any]) -> list[Tensor]:

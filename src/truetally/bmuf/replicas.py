@@ -54,6 +54,7 @@ class Replicas:
         tensors: list[Tensor],
         holders: list[int] | None = None,
         like: list[Tensor] | None = None,
+        precision: torch.dtype = torch.float32,
     ) -> None:
         """Replace each tensor by its mean over its `holders`, by default all ranks.
 
@@ -63,7 +64,7 @@ class Replicas:
             return
         like = like or tensors
         for bucket in self.buckets(like):
-            wide = torch.promote_types(like[bucket[0]].dtype, torch.float32)
+            wide = torch.promote_types(like[bucket[0]].dtype, precision)
             flat = torch.cat([tensors[i].reshape(-1).to(like[i].device, wide) for i in bucket])
             dist.all_reduce(flat, group=self._group)
             sums = flat.split([tensors[index].numel() for index in bucket])

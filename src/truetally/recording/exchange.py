@@ -67,8 +67,8 @@ class Channel:
         if self._timeout is not None:
             options.timeout = self._timeout
         work = group.allgather([list(rows.unbind())], [own], options)
-        # gloo takes its limit from the options, and NCCL from the wait.
-        if self._timeout is None or device == "cpu":
+        # The options' limit ends the collective itself, but only newer gloo heeds it.
+        if self._timeout is None:
             work.wait()
         else:
             work.wait(self._timeout)

@@ -23,7 +23,8 @@ class History:
 
     def dump(self) -> dict[str, Any]:
         """Return fixed keys around one string: `torch.distributed.checkpoint` loads only into
-        keys that exist already, and `weights_only=True` only builtins.
+        keys that exist already, and `weights_only=True` only builtins. The checksum is inside the
+        string, because a distributed checkpoint may take each key from another rank.
         """
         content = {
             "position": asdict(self.position),
@@ -31,7 +32,7 @@ class History:
             "shared": codec.encode(self.shared),
         }
         payload = json.dumps(content, allow_nan=False, separators=(",", ":"))
-        return {"format": FORMAT, "payload": payload, "crc32": zlib.crc32(payload.encode())}
+        return {"format": FORMAT, "payload": _checksum(payload) + payload}
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> "History":
@@ -44,9 +45,10 @@ class History:
                 f"{FORMAT}; upgrade truetally"
             )
         try:
-            if zlib.crc32(saved["payload"].encode()) != saved["crc32"]:
+            checksum, payload = saved["payload"][:8], saved["payload"][8:]
+            if _checksum(payload) != checksum:
                 raise ValueError("its checksum does not match")
-            content = json.loads(saved["payload"])
+            content = json.loads(payload)
             totals = {name: codec.decode(data) for name, data in content["totals"].items()}
             totals = {"run": totals["run"], **totals}
             position = Position(**content["position"])
@@ -55,3 +57,7 @@ class History:
             return cls(position, totals, codec.decode(content["shared"]))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"this Tally state is damaged: {error}") from None
+
+
+def _checksum(payload: str) -> str:
+    return f"{zlib.crc32(payload.encode()):08x}"

@@ -10,7 +10,7 @@ from truetally.recording import context, kinds, operands
 from truetally.recording.buffer import FOLD_AT
 from truetally.recording.host import NEGATIVE_WEIGHT
 from truetally.recording.kinds import Kind
-from truetally.recording.layout import Layout, Replicated
+from truetally.recording.layout import Layout, Replicated, set_apart
 from truetally.recording.operands import SCALARS, is_device_scalar, scalar
 from truetally.recording.scopes import Scopes
 
@@ -116,6 +116,9 @@ class Intake(Scopes):
             if replicas is None:
                 given = value, weight, mask, by
                 replicas = self._layout.replicas(replicated, kind.replicated, given)
+            if kind is kinds.NORM and replicated:
+                # Calls that differ in `replicated` give parts of one norm, not one norm each.
+                replicas = set_apart(replicas, replicated)
             batch = operands.batch(value, weight, mask, by, len(names), summed)
             if mask is None and _is_negative(batch.weights):
                 raise ValueError(NEGATIVE_WEIGHT)
@@ -134,6 +137,8 @@ class Intake(Scopes):
             raise plain(f"{kind.name}({name[:80]!r}): {error}") from None
 
     def _run_traced(self, constants: tuple[Any, ...], parts: list[Any]) -> None:
+        if self._backward_pass() != -1:
+            return  # some versions of torch recompute the operator along with a checkpointed block
         kind, name, replicated, labels, summed, option = constants
         value, weight, mask, by = parts
         self._observe(

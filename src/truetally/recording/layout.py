@@ -1,5 +1,6 @@
 """Works out which ranks hold the same data, from a device mesh or a DTensor's placements."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -75,9 +76,16 @@ class Layout:
         return f"{min(ranks)}-{max(ranks)}" if len(ranks) > 1 else ALONE
 
 
+def set_apart(replicas: str, tag: object) -> str:
+    """Rename a set of replicas, so that its states merge with untagged ones as a peer's would."""
+    dist = sys.modules.get("torch.distributed")
+    rank = dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else 0
+    return f"{replicas or f'{rank}-{rank}'}#{tag}"
+
+
 def lies_within(replicas: str, lowest: int, highest: int) -> bool:
     """Tell whether a set of replicas is known to have no rank outside these."""
-    first, _, last = replicas.partition("-")
+    first, _, last = replicas.partition("#")[0].partition("-")
     return first.isdigit() and lowest <= int(first) and int(last) <= highest
 
 

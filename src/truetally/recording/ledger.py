@@ -29,9 +29,11 @@ class Ledger:
         self.formulas: dict[str, Formula] = {}
         self._branch = new_id()
         self._resumed: int | None = None
+        self._origin = ""  # the checksum of a state that was loaded since the last exchange
         self._shared_here = False  # as opposed to restored, and so safe in a checkpoint
         self._states: dict[Slot, State] = {}
         self._elapsed = NO_TIME
+        self._ranks_differ = False
         self._warned: set[str] = set()
 
     @property
@@ -43,11 +45,6 @@ class Ledger:
     def holds_unshared(self) -> bool:
         """Whether this rank has observations that the others have not seen."""
         return bool(self._states)
-
-    @property
-    def holds_unlogged(self) -> bool:
-        """Whether this process has observations that no flush has logged."""
-        return bool(self._states) or self._shared_here
 
     def hold(self, states: Iterable[tuple[Slot, State]], elapsed: Elapsed) -> None:
         """Add to this rank's part of the open window."""
@@ -80,6 +77,7 @@ class Ledger:
         self._states, self._elapsed, self._branch = {}, NO_TIME, merged.branch
         if not self.history.position.window:
             self.history.position = Position(merged.run, merged.branch)
+        self._origin, self._ranks_differ = "", self._ranks_differ or merged.origin is None
         return as_report(merged)
 
     def share(self, merged: Report) -> None:
@@ -102,6 +100,16 @@ class Ledger:
         self._warn_of_misuse(window)
         return report
 
+    def close(self, rank: int, *, alone: bool) -> None:
+        """Log what no flush has logged or, where that would take other ranks, warn of it."""
+        if not self._states and not self._shared_here:
+            return
+        if alone:
+            self.close_window(self.merge_ranks(None, rank, self.last_step), rank)
+        else:
+            keys = ", ".join(self.open_window().states)
+            warn(f"rank {rank} closed without logging {keys}; flush() on every rank first")
+
     def dump(self) -> dict[str, Any]:
         """Return the state for a checkpoint. A rank's clock alone does not make it differ."""
         if not self._states:
@@ -113,7 +121,9 @@ class Ledger:
         self.history = History.load(saved)
         self.drop_own()
         self._branch, self._resumed = new_id(), self.last_step
-        self._warn_of_misuse(self.history.totals["run"].then(self.history.shared))
+        if self.history.position.window or self.history.shared.states:
+            self._origin = saved["payload"][:8]
+        self._warn_of_misuse(self.history.shared)
 
     def drop_own(self) -> None:
         """Forget this process's part of the open window."""
@@ -127,18 +137,23 @@ class Ledger:
         if rank == 0:
             self.outputs.claim()
         run = self.history.position.run
-        return wire.Message(self._states, self._elapsed, step, run, self._branch, rank, rank)
+        return wire.Message(
+            self._states, self._elapsed, step, run, self._branch, rank, rank, origin=self._origin
+        )
 
     def _warn_of_misuse(self, window: Report) -> None:
         messages = [
             f"{name!r} is undefined: {state.reason}"
-            for name, state in window.states.items()
+            for report in (window, self.history.totals["run"])
+            for name, state in report.states.items()
             if type(state) is Invalid
         ]
         messages += [
             f"the metric {key!r} hides the reading of that name; rename it to see both"
             for key in window.hidden_readings()
         ]
+        if self._ranks_differ:
+            messages.append("the ranks' totals differ: load the same state_dict on every rank")
         for message in messages:
             if message not in self._warned:
                 self._warned.add(message)

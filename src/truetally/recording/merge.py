@@ -49,6 +49,7 @@ def join(messages: Sequence[Message], states: dict[Slot, State]) -> Message:
         elapsed=reduce(Elapsed.merge, [message.elapsed for message in messages]),
         step=max([message.step for message in messages]),
         last=messages[-1].last,
+        origin=messages[0].origin if len({message.origin for message in messages}) == 1 else None,
         error=next((message.error for message in messages if message.error), ""),
     )
 

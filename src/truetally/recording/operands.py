@@ -83,9 +83,14 @@ def operand(value: Any, role: str) -> Any:
         narrow = value.is_floating_point() and value.element_size() < 4
         return (value.float() if narrow else value).numpy(force=True)
     if isinstance(value, np.ndarray | np.generic | list | tuple | range):
+        if hasattr(value, "compressed"):
+            raise TypeError(f"the {role} is a masked array: pass its .data, with mask=~its.mask")
+        if isinstance(value, list | tuple) and any(map(is_tensor, value)):
+            return _stacked([operand(item, role) for item in value])
         array = np.asarray(value)
-        if array.dtype.kind in "fO" and array.size and _only_integers(value):
-            return np.asarray(value, dtype=object)  # too large for int64, and still exact
+        if array.dtype.kind in "fO" and _only_integers(value):
+            # Either empty, or too large for int64 and still exact.
+            return np.asarray(value, dtype=object if array.size else np.int64)
         if array.dtype.kind not in "biuf" and np.can_cast(array.dtype, np.float64):
             array = array.astype(np.float64)  # the bfloat16 and FP8 of ml_dtypes
         if array.dtype.kind in "biuf":
@@ -94,8 +99,17 @@ def operand(value: Any, role: str) -> Any:
     raise TypeError(f"the {role} must be a number, array or tensor, not {type(value).__name__}")
 
 
+def _stacked(parts: list[Any]) -> Any:
+    device = next((part.device for part in parts if is_tensor(part)), None)
+    if device is None:
+        return np.asarray(parts)
+    from truetally.recording.device.transfer import stack
+
+    return stack(parts, device)
+
+
 def _only_integers(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return all(map(_only_integers, value))
     return isinstance(value, int)
 

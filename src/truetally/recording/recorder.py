@@ -12,7 +12,8 @@ from truetally.recording.kinds import LOSS, MEAN, Kind
 from truetally.recording.layout import Replicated
 from truetally.recording.norms import sum_of_squares
 from truetally.recording.operands import shape_of
-from truetally.states import State, Timer, codec
+from truetally.states import State, Timer
+from truetally.states.plain import snapshot
 
 
 class Recorder(Intake):
@@ -135,7 +136,8 @@ class Recorder(Intake):
     def norm(self, name: str, shard: Any, *, replicated: Replicated = None) -> None:
         """Record this rank's part of an L2 norm: a tensor, or an iterable of them.
 
-        Call it once a step on every rank. `None` entries, as of unused parameters, are skipped.
+        Call it once a step on every rank, or once for each choice of `replicated`. `None` entries,
+        as of unused parameters, are skipped.
         """
         whole = hasattr(shard, "shape") or not isinstance(shard, Iterable)
         parts = [part for part in ([shard] if whole else shard) if part is not None]
@@ -149,7 +151,9 @@ class Recorder(Intake):
         for part in parts:
             sets.setdefault(self._layout.replicas(replicated, False, [part]), []).append(part)
         for replicas, alike in (sets or {"": []}).items():
-            self._observe(kinds.NORM, name, sum_of_squares(alike), replicas=replicas)
+            self._observe(
+                kinds.NORM, name, sum_of_squares(alike), 1, None, replicated, replicas=replicas
+            )
 
     def distribution(
         self, name: str, values: Any, *, mask: Any = None, replicated: Replicated = None
@@ -178,7 +182,7 @@ class Recorder(Intake):
         if self._is_muted():
             return
         if not isinstance(state, Deferred):
-            state = codec.snapshot(state)
+            state = snapshot(state)
         self._names.claim_state(self._key(name), state)
         replicas = self._layout.replicas(replicated, True, (of,))
         self._buffer_at(kinds.STATE, name, replicas).add(state)

@@ -81,13 +81,16 @@ class Scopes:
         finally:
             self._in_step = step.open = False
             self._reroute()
-            self._steps.end(step, phase)
+            with self._steps.lock:
+                self._steps.end(step, phase)
 
     def _start_anew(self) -> None:
         """In a forked child, set the parent's observations aside, with any locks held on them."""
         # They are kept, because freeing a CUDA tensor in a forked child can crash it.
         self._inherited.append(self._steps)
         self._steps, self._routes = StepBook(), {}
+        phase, self._clock = self._clock.phase, Clock(self._clock.now)
+        self._clock.switch(phase)
         self._reroute()
 
     def _reroute(self) -> None:

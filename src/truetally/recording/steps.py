@@ -1,5 +1,6 @@
 """Holds a step's observations apart until it is known whether the step counts."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,7 @@ class StepBook:
     """Holds the window, counts steps, and sends each one's observations there or to the bin."""
 
     def __init__(self) -> None:
+        self.lock = threading.RLock()  # one thread may end a step while another peeks
         self.staged = Window()
         self.window = Window()
         self._bin = Window()

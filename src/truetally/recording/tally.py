@@ -1,10 +1,13 @@
 """The Tally: closes windows, merges ranks and keeps the totals."""
 
+import operator
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +60,7 @@ class Tally(Recorder):
         super().__init__(Layout(mesh, replicated_dims), clock)
         self._topologies = Topologies(self._exchange)
         self._ledger = Ledger(Outputs(run_dir, sinks))
+        self._lock = threading.RLock()
         self._background = Background()
         self._owner: int | None = None  # the process that has joined ranks or flushed with it
         if self.rank == 0:
@@ -82,7 +86,8 @@ class Tally(Recorder):
         if not callable(fn):
             raise TypeError(f"derive({name!r}) takes a function of the report")
         self._names.claim(self._key(name), "derive()")
-        self._settled().formulas[self._key(name)] = fn
+        with self._settled():
+            self._ledger.formulas[self._key(name)] = fn
 
     def flush(self, step: int) -> Report:
         """Close the window, merge all ranks, and write the log and the sinks.
@@ -90,7 +95,8 @@ class Tally(Recorder):
         Every rank must call this, and each gets the same report, at the highest of their steps.
         """
         rank = self.rank
-        return self._ledger.close_window(self._merge_ranks(rank, step), rank)
+        with self._settled():
+            return self._ledger.close_window(self._merge_ranks(rank, step), rank)
 
     def flush_async(self, step: int) -> "Future[Report]":
         """Flush on a thread and a CPU process group of the Tally's own, and return at once.
@@ -101,25 +107,33 @@ class Tally(Recorder):
         self._take_charge()
         self._background.make_room()
         topology, rank = self._topologies.choose(in_background=True), self.rank
-        ledger, observations, elapsed = self._ledger, self._steps.detach(), self._clock.take()
+        self._warn_if_in_step()
+        with self._steps.lock:
+            ledger, observations, elapsed = self._ledger, self._steps.detach(), self._clock.take()
+        with suppress(TypeError):  # the flush tells all ranks of a bad step
+            step = operator.index(step)
 
         def flush() -> Report:
-            ledger.hold(observations.drain(), elapsed)
-            return ledger.close_window(ledger.merge_ranks(topology, rank, step), rank)
+            with self._lock:
+                ledger.hold(observations.drain(), elapsed)
+                return ledger.close_window(ledger.merge_ranks(topology, rank, step), rank)
 
         return self._background.submit(flush)
 
     def share(self) -> None:
         """Merge the ranks' open windows without closing them. Every rank must call this."""
-        self._ledger.share(self._merge_ranks(self.rank, self._settled().last_step))
+        with self._settled():
+            self._ledger.share(self._merge_ranks(self.rank, self._ledger.last_step))
 
     def peek(self) -> Report:
         """Return this rank's open window, with anything shared or restored. Consumes nothing."""
-        return derive(self._collected().open_window(), self._ledger.formulas)
+        with self._settled():
+            return derive(self._collected().open_window(), self._ledger.formulas)
 
     def total(self, window: str = "run") -> Report:
         """Return all flushes since the run began, or since `reset(window)`, merged."""
-        totals = self._settled().history.totals
+        with self._settled():
+            totals = self._ledger.history.totals
         if window not in totals:
             known = ", ".join(map(repr, totals))
             raise KeyError(f"there is no window {window!r}, only {known}; reset() starts one")
@@ -129,21 +143,25 @@ class Tally(Recorder):
         """Start a named total, such as `"epoch"`, afresh. It takes in every later flush."""
         if not isinstance(window, str):
             raise TypeError(f"a window's name is a string, not {type(window).__name__}")
-        ledger = self._settled()
-        ledger.history.totals[window] = Report(step=ledger.last_step)
+        with self._settled():
+            self._ledger.history.totals[window] = Report(step=self._ledger.last_step)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the totals and the open window. After `flush` or `share`, all ranks' are equal."""
-        if self._collected().holds_unshared and self.world_size > 1:
+        self._warn_if_in_step()
+        with self._settled():
+            unshared, saved = self._collected().holds_unshared, self._ledger.dump()
+        if unshared and self.world_size > 1:
             warn(
                 f"state_dict() on rank {self.rank} lacks what other ranks have recorded since the "
                 "last flush; call share() on every rank first"
             )
-        return self._ledger.dump()
+        return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go back to a saved state, on every rank. The next flush rewinds the log to it."""
-        self._collected().load(state_dict)
+        with self._settled():
+            self._collected().load(state_dict)
 
     def close(self) -> None:
         """Close the sinks. One process logs what is still pending; several ranks warn of it."""
@@ -152,16 +170,12 @@ class Tally(Recorder):
         self._closed = True
         self._reroute()
         self._background.stop()
-        ledger = self._collected()
         try:
-            if ledger.holds_unlogged and self.world_size == 1:
-                ledger.close_window(ledger.merge_ranks(None, 0, ledger.last_step), 0)
-            elif ledger.holds_unlogged:
-                keys = ", ".join(ledger.open_window().states)
-                warn(f"rank {self.rank} closed without logging {keys}; flush() on every rank first")
+            with self._settled():
+                self._collected().close(self.rank, alone=self.world_size == 1)
         finally:
             if self.rank == 0:
-                ledger.outputs.close()
+                self._ledger.outputs.close()
             self._background.raise_error()
 
     def __enter__(self) -> Self:
@@ -179,20 +193,29 @@ class Tally(Recorder):
             "a Tally cannot be pickled: save its state_dict(), or make one in each process"
         )
 
-    def _settled(self) -> Ledger:
-        """Return the ledger, once no flush in the background is using it."""
+    def _settled(self) -> AbstractContextManager[bool]:
+        """Return the ledger's lock, once no flush is queued in the background."""
         self._background.finish()
-        return self._ledger
+        return self._lock
+
+    def _warn_if_in_step(self) -> None:
+        if self._in_step:
+            warn(
+                "a step is still open, so what it has recorded will go in the next window and in "
+                "no checkpoint made now; flush and save after the `with tally.step()` block"
+            )
 
     def _collected(self) -> Ledger:
         """Return the ledger, with the buffers' observations and the clock's time moved into it."""
-        ledger = self._settled()
+        with self._steps.lock:
+            states = self._steps.drain()
         # The clock comes last, so that a device's queued work counts in the window that queued it.
-        ledger.hold(self._steps.drain(), self._clock.take())
-        return ledger
+        self._ledger.hold(states, self._clock.take())
+        return self._ledger
 
     def _merge_ranks(self, rank: int, step: int) -> Report:
         self._take_charge()
+        self._warn_if_in_step()
         ledger = self._collected()
         self._background.raise_error()
         topology = self._topologies.choose(in_background=False)
@@ -211,7 +234,7 @@ class Tally(Recorder):
     def _after_fork(self) -> None:
         self._start_anew()
         self._ledger.drop_own()
-        self._background = Background()
+        self._lock, self._background = threading.RLock(), Background()
 
 
 _TALLIES: "weakref.WeakSet[Tally]" = weakref.WeakSet()

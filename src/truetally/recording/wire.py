@@ -23,6 +23,7 @@ class Message(NamedTuple):
     first: int = 0
     last: int = 0
     error: str = ""
+    origin: str | None = ""  # the state that they have just loaded, or None if they disagree
 
 
 def pack(message: Message) -> bytes:

@@ -1,12 +1,15 @@
 """Figures that are computed from other figures."""
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from truetally.report.report import Report, as_figure
 from truetally.states import Undefined
 
 Formula = Callable[[Report], Any]
+
+_DERIVING = ContextVar("deriving", default=False)
 
 
 def derive(report: Report, formulas: Mapping[str, Formula]) -> Report:
@@ -16,8 +19,15 @@ def derive(report: Report, formulas: Mapping[str, Formula]) -> Report:
     >>> derive(report, {"half": lambda r: r["loss"] / 2, "gap": lambda r: max(0, r["aux"])})
     Report(step=0, {'loss': 3.0, 'half': 1.5, 'gap': Undefined("there is no key 'aux'")})
     """
-    for name, formula in formulas.items():
-        report = report.with_values({name: _evaluate(report, formula)})
+    # A formula may ask its Tally for the total, which must not set the formulas off again.
+    if not formulas or _DERIVING.get():
+        return report
+    token = _DERIVING.set(True)
+    try:
+        for name, formula in formulas.items():
+            report = report.with_values({name: _evaluate(report, formula)})
+    finally:
+        _DERIVING.reset(token)
     return report
 
 

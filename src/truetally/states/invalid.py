@@ -1,5 +1,6 @@
 """Merging that never raises: a key that cannot be merged loses its value and harms no other."""
 
+from truetally.states.plain import snapshot
 from truetally.states.state import Readings, State
 from truetally.states.undefined import Undefined
 
@@ -19,7 +20,7 @@ class Invalid(State, kind="invalid"):
 def across_ranks(a: State, b: State) -> State:
     """Return `a + b`, or an `Invalid` that says why there is none."""
     try:
-        return a.merge(b) if type(a) is type(b) and a.merges_plainly else a + b
+        return a.merge(b) if type(a) is type(b) and a.merges_plainly else _checked(a + b)
     except Exception as error:  # a user's own merge may raise anything
         return _refusal(a, b, error)
 
@@ -31,9 +32,14 @@ def across_windows(earlier: State, later: State) -> State:
             earlier.check_mergeable(later)
         elif earlier.merges_plainly:
             return earlier.merge(later)
-        return earlier.then(later)
+        return _checked(earlier.then(later))
     except Exception as error:
         return _refusal(earlier, later, error)
+
+
+def _checked(merged: State) -> State:
+    # A user's merge may bring in NumPy's numbers, or things that no log can hold.
+    return merged if getattr(merged, "is_built_in", False) else snapshot(merged)
 
 
 def _refusal(a: State, b: State, error: Exception) -> Invalid:

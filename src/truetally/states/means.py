@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 
 from typing_extensions import Self
 
@@ -20,8 +20,8 @@ class Mean(State, kind="mean"):
 
     total: float = 0
     weight: float = 0
-    carry: float = 0
-    weight_carry: float = 0
+    carry: float = field(default=0, compare=False)
+    weight_carry: float = field(default=0, compare=False)
     nonfinite: int = 0
     nonfinite_total: float = 0
     nonfinite_weight: float = 0

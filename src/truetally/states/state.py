@@ -39,12 +39,18 @@ class State:
     settings: ClassVar[tuple[str, ...]] = ()
     field_names: ClassVar[tuple[str, ...]]
     field_defaults: ClassVar[dict[str, Any]]
+    is_built_in: ClassVar[bool]
     merges_plainly: ClassVar[bool]  # within the kind, `+` and `then` are both just `merge`
+    _compared: ClassVar[tuple[str, ...]]
     _getter: ClassVar[Callable[[Any], Any]]
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
         cls.field_names = tuple(field.name for field in fields)
+        for name in cls.field_names:
+            if hasattr(State, name) or name in State.__annotations__:
+                raise TypeError(f"State uses the name {name!r}; give the field another")
+        cls._compared = tuple(field.name for field in fields if field.compare)
         cls.field_defaults = {
             field.name: field.default
             for field in fields
@@ -56,7 +62,8 @@ class State:
         if not hasattr(cls, "__post_init__") and len(cls.field_defaults) == len(fields) > 0:
             cls.__init__ = _quick_init(cls.field_defaults)  # type: ignore[method-assign]
         inherits = cls.__add__ is State.__add__ and cls.then is State.then
-        cls.merges_plainly = inherits and not cls.settings
+        cls.is_built_in = cls.__module__.startswith("truetally.")
+        cls.merges_plainly = cls.is_built_in and inherits and not cls.settings
         # `State` does the freezing. Without these two, a redundant `@dataclass` is harmless.
         del cls.__setattr__, cls.__delattr__
         kind = kind or cls.__dict__.get("kind")
@@ -123,11 +130,14 @@ class State:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, State):
             return NotImplemented
-        return type(other) is type(self) and same(self.fields(), other.fields())
+        return type(other) is type(self) and all(
+            same(getattr(self, name), getattr(other, name)) for name in self._compared
+        )
 
     def __hash__(self) -> int:
         # NaN hashes by identity and a dict not at all, so only the other scalars take part.
-        scalars = (v for v in self.fields() if isinstance(v, int | float | str) and v == v)
+        values = (getattr(self, name) for name in self._compared)
+        scalars = (v for v in values if isinstance(v, int | float | str) and v == v)
         return hash((type(self), *scalars))
 
     def __setattr__(self, name: str, value: object) -> None:

@@ -1,7 +1,7 @@
 """Totals, and totals over time."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 
 from typing_extensions import Self
 
@@ -19,7 +19,7 @@ class Sum(State, kind="sum"):
     """
 
     total: float = 0
-    carry: float = 0
+    carry: float = field(default=0, compare=False)
     nonfinite: int = 0
     nonfinite_total: float = 0
 

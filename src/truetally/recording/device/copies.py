@@ -17,7 +17,8 @@ def keep(part: Any) -> tuple[Any, Any]:
     """Return a scalar that its owner cannot change, and what those that stack with it share."""
     if type(part) is int or type(part) is float:
         return part, type(part)
-    copy = widen(part.detach() if part.requires_grad else part, copy=True)
+    part = part.detach() if part.requires_grad else part
+    copy = part.clone() if part.dtype is torch.uint64 else widen(part, copy=True)
     return copy, (copy.device, copy.dtype)
 
 

@@ -76,6 +76,7 @@ class Newest(Deferred):
 def newest(batch: Batch) -> Newest:
     """Reduce a batch, whose weights are its stamps, where it lies."""
     values, stamps = on_one_device(batch, batch.values, batch.weights)
+    values = widen(values)
     good = values.isfinite()
     stamps, places = torch.stack([stamps, torch.where(good, stamps, -1)]).max(1)
     return Newest(values.index_select(0, places), stamps, (~good).sum())

@@ -40,6 +40,11 @@ def upload(part: Any, device: torch.device) -> Tensor:
     return (staged.pin_memory() if device.type == "cuda" else staged).to(device, non_blocking=True)
 
 
+def stack(parts: Sequence[Any], device: torch.device) -> Tensor:
+    """Stack numbers, arrays and tensors on `device`."""
+    return torch.stack([widen(upload(part, device)) for part in parts])
+
+
 def on_one_device(batch: Batch, *parts: Any) -> list[Tensor]:
     """Return these parts of the batch as flat tensors of one length."""
     device = next(part.device for part in batch.parts() if isinstance(part, Tensor))
