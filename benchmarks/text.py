@@ -65,6 +65,8 @@ def compare(ours, theirs, rounds):
 
 def against_peers(title, metric, options, pair, system, references):
     hyps, streams = load(pair, system, references)
+    if metric is text.ter:  # sacreBLEU would take most of a minute over them all
+        hyps, streams = hyps[::4], [stream[::4] for stream in streams]
     refs = [list(group) for group in zip(*streams, strict=True)]
     peer = PEERS[metric](**options)
 
@@ -79,7 +81,7 @@ def against_peers(title, metric, options, pair, system, references):
         return 100 * bleuscore.compute(refs, hyps, 4, False, ref_len_method="closest")["bleu"]
 
     case = [title, pair, len(references)]
-    yield [*case, "sacreBLEU", *compare(ours, sacrebleu, 3 if metric is text.ter else 5)]
+    yield [*case, "sacreBLEU", *compare(ours, sacrebleu, 7 if metric is text.bleu else 3)]
     if title == "BLEU":
         yield [*case, "bleuscore", *compare(ours, rust, 15)]
 
@@ -118,7 +120,7 @@ def main():
         return
     text.compile_kernels()
     print_table(
-        "One WMT22 system, about 2,000 segments",
+        "One WMT22 system, about 2,000 segments (TER: every fourth)",
         ["metric", "pair", "references", "peer", "truetally", "peer's time", "ratio"],
         [row for case in CASES for row in against_peers(*case)]
         + [against_jiwer(name) for name in ("wer", "cer")],

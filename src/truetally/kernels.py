@@ -87,7 +87,7 @@ class _Files:
         try:
             return pickle.loads(self._path(key).read_bytes())
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            return _missed()  # type: ignore[func-returns-value]
+            return _missed()
 
     def save(self, key: object, data: object) -> None:
         from numba.core.serialize import dumps

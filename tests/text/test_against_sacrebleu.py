@@ -148,6 +148,17 @@ def test_ter_at_the_limits_of_its_search(path):
     assert [state.num_edits for state in text.by_sentence(text.ter, hyps, refs)] == edits
 
 
+@pytest.mark.parametrize("order", [1, 6, 31, 32])
+def test_ngrams_at_every_length_where_the_kernels_change_method(fast, order):
+    rng, hyps, refs = random.Random(order), [], []
+    for length in [*range(55, 66), *range(112, 126), 399, 400, 401]:
+        letters = rng.choices("ab\u0261\u0461", [9, 3, 1, 1], k=length)
+        hyps.append("".join(letters))
+        refs.append(["".join(garbled(rng, letters, "abc")) for _ in range(2)])
+    assert_same(text.bleu, {"tokenize": "char", "max_ngram_order": order}, hyps, refs)
+    assert_same(text.chrf, {"char_order": order}, hyps, refs)
+
+
 @pytest.mark.parametrize("metric", [text.bleu, text.chrf])
 def test_a_whole_document_as_one_segment(path, metric):
     rng = random.Random(1)

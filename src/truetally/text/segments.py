@@ -13,7 +13,7 @@ References = Iterable[str | Sequence[str | None]]
 Integers = npt.NDArray[np.int64]
 
 # A batch of this many characters stays in the processor's cache, and hides the cost of a call.
-_BATCH_CHARACTERS = 200_000
+_BATCH_CHARACTERS = 150_000
 FIRST_BATCH = 256
 _LARGEST_BATCH = 4096
 

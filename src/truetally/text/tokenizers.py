@@ -27,9 +27,14 @@ _TER_ASIAN_LETTERS = (
 )
 
 
+def has_markup(text: str) -> bool:
+    """Say whether `clean_13a` may have work to do."""
+    return "\n" in text or ("<" in text and "<skipped>" in text) or ("&" in text and _escaped(text))
+
+
 def clean_13a(segment: str) -> str:
     """Undo the markup of WMT's old SGML files, as mteval-v13a does before it tokenises."""
-    if "&" not in segment and "<" not in segment and "\n" not in segment:
+    if not has_markup(segment):
         return segment
     return _unescape(segment.rstrip().replace("<skipped>", "").replace("-\n", ""))
 
@@ -98,6 +103,10 @@ def normalize_ter(segment: str, asian: bool) -> str:
 def strip_ter_marks(segment: str, asian: bool) -> str:
     """Remove the punctuation that tercom's `-P` removes."""
     return re.sub(f"[{_TER_MARKS}{_TER_ASIAN_MARKS if asian else ''}]", "", segment)
+
+
+def _escaped(text: str) -> bool:
+    return re.search("&(quot|amp|lt|gt);", text) is not None
 
 
 def _unescape(segment: str) -> str:

@@ -36,7 +36,7 @@ def chrf_rows(
             parts.append(triples.reshape(len(totals), -1))
     rows, best = np.hstack(parts), np.empty(len(batch.nrefs), np.int64)
     find_best(rows, tokens.first, float(beta_squared), eps_smoothing, best)
-    return rows[best]
+    return rows.take(best, axis=0)
 
 
 def ter_rows(batch: Batch) -> Integers:
@@ -49,4 +49,5 @@ def ter_rows(batch: Batch) -> Integers:
 
 
 def _totals(lengths: Integers, orders: int) -> Integers:
-    return np.maximum(lengths[:, None] - np.arange(orders), 0)
+    totals: Integers = np.maximum(lengths[:, None] - np.arange(orders), 0)
+    return totals

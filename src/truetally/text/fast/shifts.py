@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from truetally.kernels import kernel
+from truetally.text.fast import compiled
 from truetally.text.fast.tokens import Numbers, Tokens
 from truetally.text.segments import Integers
 from truetally.text.shifts import BEAM, CANDIDATES, FARTHEST_SHIFT, LONGEST_SHIFT, UNREACHED
@@ -27,7 +27,7 @@ def count_edits(tokens: Tokens) -> Integers:
     return edits
 
 
-@kernel()
+@compiled
 def _lay_out(hyp_length: int, ref_length: int, rows: Integers, tables: Numbers) -> None:
     slope = ref_length / hyp_length
     beam = math.ceil(slope / 2 + BEAM) if slope / 2 > BEAM else BEAM
@@ -46,7 +46,7 @@ def _lay_out(hyp_length: int, ref_length: int, rows: Integers, tables: Numbers) 
         tables[0, rows[0, _ORIGIN] + j] = j
 
 
-@kernel()
+@compiled
 def _distance(
     hyp: Numbers, ref: Numbers, kept: int, rows: Integers, known: Numbers, cells: Numbers
 ) -> int:
@@ -66,7 +66,7 @@ def _distance(
     return int(cells[rows[len(hyp), _ORIGIN] + len(ref)])
 
 
-@kernel()
+@compiled
 def _shift(words: Numbers, start: int, length: int, target: int, shifted: Numbers) -> int:
     """Move a phrase, and return how many leading words stay as they were."""
     at = min(target - length if target > start + length else target, len(words) - length)
@@ -79,7 +79,7 @@ def _shift(words: Numbers, start: int, length: int, target: int, shifted: Number
     return min(at, start)
 
 
-@kernel()
+@compiled
 def _align(hyp: Numbers, ref: Numbers, rows: Integers, cells: Numbers, lists: Numbers) -> None:
     """Fill the last three `lists` with what the plain `_align` returns."""
     after, hyp_wrong, ref_wrong = lists[2], lists[3], lists[4]
@@ -100,17 +100,19 @@ def _align(hyp: Numbers, ref: Numbers, rows: Integers, cells: Numbers, lists: Nu
             j -= 1
 
 
-@kernel()
+@compiled
 def _search(hyp: Numbers, ref: Numbers, rows: Integers, tables: Numbers, lists: Numbers) -> int:
     """Return the edits for one reference. `hyp` is shifted in place."""
     cells, trial, shifted = tables[0], tables[1], lists[1][: len(hyp)]
     after, hyp_wrong, ref_wrong = lists[2], lists[3], lists[4]
     _lay_out(len(hyp), len(ref), rows, tables)
-    shifts, tried, kept = 0, 0, np.int64(0)
+    # With a literal 0, Numba would compile each callee a second time, for that very value.
+    zero = len(hyp) * 0
+    shifts, tried, kept = 0, 0, zero
     while True:
         distance = _distance(hyp, ref, kept, rows, cells, cells)
         _align(hyp, ref, rows, cells, lists)
-        gain = best_length = best_start = best_target = np.int64(0)
+        gain = best_length = best_start = best_target = zero
         for h in range(len(hyp)):
             for r in range(max(0, h - FARTHEST_SHIFT), min(len(ref), h + FARTHEST_SHIFT + 1)):
                 hyp_errors = ref_errors = 0
@@ -122,7 +124,7 @@ def _search(hyp: Numbers, ref: Numbers, rows: Integers, tables: Numbers, lists: 
                     if not hyp_errors or not ref_errors or h < after[r + 1] <= h + length:
                         continue
                     for k in range(r, r + length + 1):
-                        target = np.int64(after[k])
+                        target = zero + after[k]
                         if k > r and target == after[k - 1]:
                             continue
                         tried += 1
@@ -144,7 +146,7 @@ def _search(hyp: Numbers, ref: Numbers, rows: Integers, tables: Numbers, lists: 
         shifts += 1
 
 
-@kernel()
+@compiled
 def _fewest_edits(
     numbers: Numbers,
     bounds: Integers,

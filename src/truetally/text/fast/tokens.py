@@ -13,13 +13,16 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from truetally.kernels import kernel
+from truetally.text.fast import compiled
 from truetally.text.segments import Batch, Integers
-from truetally.text.tokenizers import CHINESE, SYMBOLS, clean_13a
+from truetally.text.tokenizers import CHINESE, SYMBOLS, clean_13a, has_markup
 
 Numbers = npt.NDArray[np.int32]
 _Characters = npt.NDArray[np.uint32]
 _Classes = npt.NDArray[np.uint8]
+
+SCRAMBLE = 0x2545F4914F6CDD1D
+"""An odd constant that spreads keys over the high bits of their product with it."""
 
 _LETTER, _DIGIT, _SPACE, _APART, _MARK, _DASH, _EDGE = range(7)
 _CODE_POINTS = sys.maxunicode + 1
@@ -49,13 +52,14 @@ def tokenize(batch: Batch, name: str) -> Tokens:
     """Tokenise with one of our own tokenisers, `chrf` for its words, or `every` for characters."""
     texts, lengths = batch.hypotheses + batch.references, batch.lengths
     joined = "".join(texts)
-    if name in _FIRST:
+    if has_markup(joined) if name == "13a" else name in _FIRST:
         cleaned = list(map(_FIRST[name], texts))
         if cleaned != texts:
             joined, lengths = "".join(cleaned), np.fromiter(map(len, cleaned), np.int64, len(texts))
-    characters = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), np.uint32)
+    # One block for both: malloc would hand two back to the system, and fault them in each time.
+    characters, numbers = np.array([joined, ""]).view(np.uint32).reshape(2, -1)
     tokens = Tokens(
-        np.empty(len(characters), np.int32),
+        numbers.view(np.int32),
         np.zeros(len(texts) + 1, np.int64),
         np.concatenate(([0], np.cumsum(batch.nrefs + 1))),
     )
@@ -87,7 +91,7 @@ def _classes(name: str) -> _Classes:
     return classes
 
 
-@kernel()
+@compiled
 def _alone(text: _Characters, at: int, classes: _Classes, padded: bool) -> bool:
     """Say whether the mark at `at` is a token of its own. `padded` puts spaces around the text."""
     character_class, last = classes[text[at]], len(text) - 1
@@ -112,7 +116,7 @@ def _alone(text: _Characters, at: int, classes: _Classes, padded: bool) -> bool:
     return frees_first == ((at - start) % 2 == 0)
 
 
-@kernel()
+@compiled
 def _scan(
     characters: _Characters,
     offsets: Integers,
@@ -138,14 +142,14 @@ def _scan(
         while mask < size:
             mask = 2 * mask + 1
         for slot in range(mask + 1):
-            words[slot, 1] = 0
+            words[slot, 0] = words[slot, 1] = 0  # both, so that this compiles to one memset
         for nth in range(nrefs + 1):
             source = first_ref + nth - 1 if nth else segment
             origin = offsets[source]
             text = characters[origin : offsets[source + 1]]
             at = 0
             while at < len(text):
-                start, number = at, np.int64(text[at])
+                start, number = at, np.int64(text[np.uint64(at)])
                 character_class = classes[number]
                 at += 1
                 if character_class == _SPACE:
@@ -164,10 +168,10 @@ def _scan(
                         at += 1
                     length = at - start
                     if length > 1:
-                        slot = (digest * 0x2545F4914F6CDD1D >> 36) & mask
-                        while words[slot, 1]:
-                            if words[slot, 1] == length:
-                                known, same = words[slot, 0], 0
+                        place = (digest * SCRAMBLE >> 36) & mask
+                        while words[place, 1]:
+                            if words[place, 1] == length:
+                                known, same = words[place, 0], 0
                                 while same < length and (
                                     characters[np.uint64(known + same)]
                                     == text[np.uint64(start + same)]
@@ -175,10 +179,10 @@ def _scan(
                                     same += 1
                                 if same == length:
                                     break
-                            slot = (slot + 1) & mask
+                            place = (place + 1) & mask
                         else:
-                            words[slot, 0], words[slot, 1] = origin + start, length
-                        number = _CODE_POINTS + words[slot, 0]
+                            words[place, 0], words[place, 1] = origin + start, length
+                        number = _CODE_POINTS + words[place, 0]
                 numbers[np.uint64(written)] = number
                 written += 1
             bounds[first[segment] + nth + 1] = written
