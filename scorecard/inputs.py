@@ -59,6 +59,13 @@ class Batch:
         return [cls(sum(tokens) / len(tokens), len(tokens)) for tokens in losses]
 
 
+def fed(metric, batches):
+    """Return a metric object after giving it each batch's loss, weighted by its labels."""
+    for batch in batches:
+        metric.update(batch.loss, weight=batch.labels)
+    return metric
+
+
 class Clock:
     """Replaces this process's clocks with one that moves only when told, so rates are exact."""
 

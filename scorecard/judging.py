@@ -61,7 +61,9 @@ def judge(situation, outcome):
         refused = outcome.kind == "ValueError" and any(
             word in outcome.message for word in situation.refusal
         )
-        return Result(*((Verdict.RIGHT, "") if refused else (Verdict.CRASH, outcome.kind)), outcome)
+        if refused:
+            return Result(Verdict.RIGHT, "", outcome)
+        return Result(Verdict.CRASH, outcome.kind, outcome)
     first, *others = outcome.ranks
     if situation.refusal:
         return Result(Verdict.WRONG, show(next(iter(first.values()))), outcome)
@@ -94,7 +96,7 @@ def describe(figures, situation):
     """Return figures as text, with their names unless the situation asks for just that number."""
     named = len(situation.right) > 1 or figures.keys() != situation.right.keys()
     return ", ".join(
-        f"{name} {show(figure)}" if named or isinstance(figure, bool) else show(figure)
+        f"{name} = {show(figure)}" if named or isinstance(figure, bool) else show(figure)
         for name, figure in figures.items()
     )
 
@@ -105,7 +107,7 @@ def show(figure):
     if isinstance(figure, bool):
         return "yes" if figure else "no"
     if isinstance(figure, list):
-        return " ".join(map(show, figure))
+        return f"[{', '.join(map(show, figure))}]"
     if isinstance(figure, int | float):
         return f"{figure:,.0f}" if abs(figure) >= 1000 else f"{figure:.4g}"
     return str(figure)

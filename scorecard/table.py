@@ -8,14 +8,18 @@ from scorecard.judging import Verdict, describe
 from scorecard.libraries import TITLES
 from scorecard.situations import SECTIONS
 
-_WITH_OPTION = "right with an option"
+_BY_POLICY = "of the wrong, crashed and hung: by policy"
+_MENDED = "of the wrong, crashed and hung: right with an option"
 
 
 def scorecard(cells, libraries):
     """`cells[situation's name][library]` is a `Cell`."""
     titles = [TITLES[library] for library in libraries]
     versions = ", ".join(f"{package} {version(package)}" for package in [*libraries, "torch"])
-    parts = [f"Measured with {versions}.", _table(["", *titles], _totals(cells, libraries))]
+    parts = [
+        f"Measured with {versions}.",
+        _table(["as usually used", *titles], _totals(cells, libraries)),
+    ]
     numbers = {}
     for heading, section in SECTIONS.items():
         known, rows = len(numbers), []
@@ -63,9 +67,9 @@ def _totals(cells, libraries):
     for row in cells.values():
         for library, cell in row.items():
             mended = cell.with_option and cell.with_option.verdict is Verdict.RIGHT
-            counts[library][_WITH_OPTION if mended else cell.usual.verdict.value] += 1
-    right, *others = (verdict.value for verdict in Verdict)
-    kinds = [right, _WITH_OPTION, *others]
+            counts[library][cell.usual.verdict.value] += 1
+            counts[library].update({_BY_POLICY: int(bool(cell.policy)), _MENDED: int(bool(mended))})
+    kinds = [*(verdict.value for verdict in Verdict), _BY_POLICY, _MENDED]
     return [[kind, *(str(counts[library][kind]) for library in libraries)] for kind in kinds]
 
 

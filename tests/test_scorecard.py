@@ -92,7 +92,7 @@ def test_figures_are_judged_on_every_rank(right, pass_for_it, do_not):
 def test_an_extra_figure_counts_only_where_it_is_given():
     answers = [{"accuracy": 0.2}, {"accuracy": 0.2, "examples": 6}]
     results = [judge(SITUATIONS["padded-sampler"], runner.Answers([each])) for each in answers]
-    assert list(map(table.words, results)) == ["right", "wrong: examples 6"]
+    assert list(map(table.words, results)) == ["right", "wrong: examples = 6"]
 
 
 def test_only_the_wanted_error_is_a_refusal():

@@ -16,9 +16,9 @@ from scorecard.inputs import Batch, Clock, Graph
 from scorecard.logs import tear
 
 _WEIGHTS = ("rank-weights", "dummy-batch", "weightless-nan")
-_KEYS = ("one-rank-key", "late-key", "different-keys", "key-order", "pipeline")
+_KEYS = ("one-rank-key", "late-key", "different-keys", "pipeline")
 OPTIONS = {
-    **dict.fromkeys(_WEIGHTS + _KEYS, ("torchmetrics objects", {"objects": True})),
+    **dict.fromkeys((*_WEIGHTS, *_KEYS, "key-order"), ("torchmetrics objects", {"objects": True})),
     "padded-sampler": ("unpadded shards and a torchmetrics object", {"objects": True}),
     "large-count": ("the counts cast to float64", {"cast": torch.float64}),
     "absent-key": ("`EarlyStopping(strict=False)`, which saves no checkpoint", {"strict": False}),
@@ -33,6 +33,7 @@ POLICIES = {
 }
 CAUSES = {
     **dict.fromkeys(_WEIGHTS[:2], "`sync_dist` averages the batch sizes as integers."),
+    "key-order": "The ranks' values are paired by their order, not their names.",
     "weightless-nan": "NaN times a batch size of 0 is NaN.",
     "sharded-norm": "Its `grad_norm` utility is of one process's parameters.",
     "resumed-speed": "`ThroughputMonitor` counts from the restart.",
@@ -286,4 +287,4 @@ def logged(rank, values):
         logger.log_metrics({"loss": value}, step)
     logger.save()
     read = [float(row["loss"]) if row["loss"] else None for row in _rows(logger)]
-    return {"valid file": True, "read": str(read)}  # or the strict reader would have raised
+    return {"valid file": True, "read": str(read)}  # the strict reader raises on a bad one

@@ -10,7 +10,7 @@ from torcheval.metrics.toolkit import (
     sync_and_compute_collection,
 )
 
-from scorecard.inputs import Batch, Graph
+from scorecard.inputs import Batch, Graph, fed
 
 OPTIONS = {
     "padded-sampler": ("unpadded shards", {"padded": False}),
@@ -31,14 +31,8 @@ CAUSES = {
 }
 
 
-def _filled(metric, batches):
-    for batch in batches:
-        metric.update(batch.loss, weight=batch.labels)
-    return metric
-
-
 def mean(rank, batches, loop):
-    return {"mean": sync_and_compute(_filled(Mean(), batches[rank.index])).item()}
+    return {"mean": sync_and_compute(fed(Mean(), batches[rank.index])).item()}
 
 
 def evaluation(rank, sequences, sizes):
@@ -46,7 +40,7 @@ def evaluation(rank, sequences, sizes):
 
 
 def train_then_evaluate(rank, training, evaluation):
-    return {"mean": _filled(_filled(Mean(), training).reset(), evaluation).compute().item()}
+    return {"mean": fed(fed(Mean(), training).reset(), evaluation).compute().item()}
 
 
 def accuracy(rank, predictions, targets, padded=True):
@@ -66,7 +60,7 @@ def keys(rank, windows):
 
 
 def replicated_mean(rank, batches, copies):
-    metric = _filled(Mean(), [batches[rank.index // copies]])
+    metric = fed(Mean(), [batches[rank.index // copies]])
     merged = get_synced_metric(metric, rank.data_parallel_group(copies))
     return {"mean": merged.compute().item(), "labels": merged.weights.item()}
 
@@ -121,9 +115,9 @@ def resumed_speed(rank, before, after, seconds):
 
 def resumed_mean(rank, before, after, everywhere=True):
     if not rank.restarted:
-        return rank.save(get_synced_state_dict(_filled(Mean(), [before[rank.index]])))
+        return rank.save(get_synced_state_dict(fed(Mean(), [before[rank.index]])))
     metric = rank.restore(Mean()) if everywhere or rank.index == 0 else Mean()
-    return {"mean": sync_and_compute(_filled(metric, [after[rank.index]])).item()}
+    return {"mean": sync_and_compute(fed(metric, [after[rank.index]])).item()}
 
 
 def best(rank, before, after):

@@ -7,7 +7,7 @@ from torchmetrics.classification import BinaryAccuracy
 from torchmetrics.functional.text import sacre_bleu_score
 from torchmetrics.text import Perplexity, SacreBLEUScore
 
-from scorecard.inputs import Batch, Graph
+from scorecard.inputs import Batch, Graph, fed
 
 OPTIONS = {
     "padded-sampler": ("unpadded shards", {"padded": False}),
@@ -30,14 +30,8 @@ CAUSES = {
 }
 
 
-def _filled(metric, batches):
-    for batch in batches:
-        metric.update(batch.loss, weight=batch.labels)
-    return metric
-
-
 def mean(rank, batches, loop, **options):
-    return {"mean": _filled(MeanMetric(**options), batches[rank.index]).compute().item()}
+    return {"mean": fed(MeanMetric(**options), batches[rank.index]).compute().item()}
 
 
 def evaluation(rank, sequences, sizes):
@@ -45,7 +39,7 @@ def evaluation(rank, sequences, sizes):
 
 
 def train_then_evaluate(rank, training, evaluation):
-    metrics = [_filled(MeanMetric(), batches) for batches in (training, evaluation)]
+    metrics = [fed(MeanMetric(), batches) for batches in (training, evaluation)]
     return {"mean": metrics[-1].compute().item()}
 
 
@@ -69,7 +63,7 @@ def keys(rank, windows):
 
 def replicated_mean(rank, batches, copies):
     metric = MeanMetric(process_group=rank.data_parallel_group(copies))
-    figure = _filled(metric, [batches[rank.index // copies]]).compute()
+    figure = fed(metric, [batches[rank.index // copies]]).compute()
     with metric.sync_context():
         return {"mean": figure.item(), "labels": metric.weight.item()}
 
@@ -111,8 +105,8 @@ def resumed_mean(rank, before, after, everywhere=True):
     if rank.restarted:
         if everywhere or rank.index == 0:
             rank.restore(metric)
-        return {"mean": _filled(metric, [after[rank.index]]).compute().item()}
-    with _filled(metric, [before[rank.index]]).sync_context():
+        return {"mean": fed(metric, [after[rank.index]]).compute().item()}
+    with fed(metric, [before[rank.index]]).sync_context():
         return rank.save(metric.state_dict())
 
 
