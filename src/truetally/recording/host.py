@@ -32,8 +32,7 @@ def mean(cls: type[Mean], batch: Batch) -> Mean:
     """Reduce weighted observations."""
     if type(batch.weights) is int and batch.weights == 1:  # the usual case, as of token losses
         (values,) = _kept(batch, batch.values)
-        with np.errstate(all="ignore"):
-            total = float(values.astype(np.float64).sum())
+        total = _float_sum(values)
         if math.isfinite(total):
             return cls(total, values.size)
     values, weights = _kept(batch, batch.values, batch.weights)
@@ -60,12 +59,11 @@ def mean(cls: type[Mean], batch: Batch) -> Mean:
 def total(batch: Batch) -> Sum:
     """Reduce terms to their sum."""
     (values,) = _kept(batch, batch.values)
-    with np.errstate(all="ignore"):
-        whole = _total(values)
-        if is_finite(whole):
-            return Sum(whole)
-        good = np.isfinite(values)
-        return Sum(_total(values[good]), 0, int((~good).sum()), _total(values[~good]))
+    whole = _total(values)
+    if is_finite(whole):
+        return Sum(whole)
+    good = np.isfinite(values)
+    return Sum(_total(values[good]), 0, int((~good).sum()), _total(values[~good]))
 
 
 def extreme(cls: type[Min | Max], batch: Batch) -> Min | Max:
@@ -129,7 +127,14 @@ def _kept(batch: Batch, *parts: Any) -> list[Array]:
 def _total(terms: Array) -> float:
     if terms.dtype == object:
         return int(sum(terms.tolist()))
-    approximate = float(terms.astype(np.float64, copy=False).sum())
+    if terms.dtype == bool:
+        return int(np.count_nonzero(terms))
     if not is_integer(terms):
-        return approximate
-    return unwrap(approximate, int(terms.sum(dtype=np.int64)))
+        return _float_sum(terms)
+    return unwrap(_float_sum(terms), int(terms.sum(dtype=np.int64)))
+
+
+def _float_sum(terms: Array) -> float:
+    # NumPy widens a few thousand terms at a time, so there is no float64 copy of them all.
+    with np.errstate(all="ignore"):
+        return float(np.add.reduce(terms, dtype=np.float64))

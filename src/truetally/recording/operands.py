@@ -69,9 +69,8 @@ def is_tensor(value: Any) -> bool:
 
 def operand(value: Any, role: str) -> Any:
     """Return a builtin number, a real NumPy array, or a detached tensor that is not on the CPU."""
-    if hasattr(value, "to_local"):
-        value = value.to_local()
-    value = scalar(value)
+    if type(value) is not float and type(value) is not int:
+        value = scalar(value.to_local() if hasattr(value, "to_local") else value)
     if type(value) is float or type(value) is int:
         return value
     if is_tensor(value):
