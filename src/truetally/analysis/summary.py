@@ -73,11 +73,14 @@ def sparkline(curve: Curve, width: int, *, ascii_only: bool = False) -> str:
     blocks = _ASCII_BLOCKS if ascii_only else _BLOCKS
     parts = np.array_split(np.arange(len(curve)), min(width, len(curve)))
     heights, nonfinite = np.full(len(parts), np.nan), curve.nonfinite
+    finite, halves = np.isfinite(curve.values), curve.values / 2  # whose range cannot overflow
     with np.errstate(all="ignore"):
         for column, part in enumerate(parts):
-            values = curve.values[part][np.isfinite(curve.values[part])] / 2
+            values = halves[part][finite[part]]
+            around = slice(max(0, part[0] - 2 * len(part)), part[-1] + 1 + 2 * len(part))
             if len(values):
-                heights[column] = values[np.argmax(np.abs(values - np.median(values)))]
+                usual = np.median(halves[around][finite[around]])
+                heights[column] = values[np.argmax(np.abs(values - usual))]
         known = heights[~np.isnan(heights)]
         levels = (heights - known.min()) / np.ptp(known) * 7 if len(known) else heights
     return "".join(

@@ -26,7 +26,7 @@ def find(curves: Curves) -> Iterator[Finding]:
         found.sort(key=lambda hit: (not hit[0].is_alarm, -hit[1]))
         worst = found[0][0]
         others = [name for finding, _, name in found[1:] if finding.severity == worst.severity]
-        also = f" It is also high in {listed(others, most=3)}." if others else ""
+        also = f" It is also high in {listed(others, most=2)}." if others else ""
         yield Finding(
             kind, worst.key, worst.step, worst.severity, worst.evidence + also, worst.advice
         )

@@ -1,5 +1,7 @@
 """The data of the page's curves: one chart for each key, and in it one series for each run."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +10,11 @@ from truetally.analysis.page.thinning import for_json, spread_out, thin
 from truetally.analysis.summary import figure_text, in_reading_order, is_headline
 from truetally.errors import printable
 
-_POINTS = 120_000  # on the whole page, at about 17 bytes each
+_POINTS = 60_000  # for the main charts and again for the others, at about 17 bytes each
 _MOST_IN_A_SERIES = 4000
 _MOST_SERIES = 800
 _MOST_MARKS = 60
+_TELLING = re.compile(r"flow_pct|flows%|snr_db|amax|std|dynamic_range")
 # Counters and clocks, which only ever rise or hardly move.
 _DULL = frozenset(
     {"epoch", "update", "wall", "train_wall", "wpb", "bsz", "oom", "examples", "steps", "runtime"}
@@ -25,27 +28,33 @@ def curve_data(runs: Sequence[Curves]) -> dict[str, Any]:
     for curves in runs:
         for key in in_reading_order(curves):
             groups.setdefault(key, _group(curves, key))
-    keys = sorted(groups, key=lambda key: groups[key] == "More")[
-        : max(1, _MOST_SERIES // len(runs))
-    ]
-    series = sum(key in curves for key in keys for curves in runs)
-    most = min(_MOST_IN_A_SERIES, _POINTS // max(series, 1))
-    charts = [
-        {
-            "key": printable(key),
-            "group": groups[key],
-            "series": [_series(runs, i, key, most) for i, run in enumerate(runs) if key in run],
-        }
-        for key in keys
-    ]
-    most = min(_MOST_IN_A_SERIES, _POINTS // (8 * len(runs)) + 10)
-    losses = [
-        _series(runs, index, curve.key, most) | {"heldOut": is_held_out(curve.key)}
-        for index, curves in enumerate(runs)
-        for curve in (curves.training_loss, *curves.validation_losses[: 6 if len(runs) == 1 else 1])
-        if curve is not None
-    ]
-    return {"losses": losses, "charts": charts, "leftOut": len(groups) - len(keys)}
+
+    def last_to_find_room(key: str) -> tuple[bool, bool]:
+        return groups[key] == "More", key.startswith(NUMERICS) and not _TELLING.search(key)
+
+    keys = sorted(groups, key=last_to_find_room)[: _MOST_SERIES // len(runs)]
+    sizes = Counter(groups[key] == "More" for key in keys for curves in runs if key in curves)
+    charts = []
+    for key in keys:
+        most = min(_MOST_IN_A_SERIES, _POINTS // sizes[groups[key] == "More"])
+        series = [_series(runs, i, key, most) for i, curves in enumerate(runs) if key in curves]
+        charts.append({"key": printable(key), "group": groups[key], "series": series})
+    losses = [(i, key) for i, curves in enumerate(runs) for key in _losses(curves, len(runs))]
+    most = min(_MOST_IN_A_SERIES, _POINTS // (4 * len(runs)))
+    return {
+        "losses": [
+            _series(runs, i, key, most) | {"heldOut": is_held_out(key)} for i, key in losses
+        ],
+        "charts": charts,
+        "leftOut": len(groups) - len(keys),
+    }
+
+
+def _losses(curves: Curves, runs: int) -> list[str]:
+    """Return the keys for the first chart: the training loss, and that of each validation set."""
+    valid = [curve.key for curve in curves.validation_losses]
+    valid = valid[: 1 if runs > 1 or "valid/loss" in valid else 6]
+    return valid if curves.training_loss is None else [curves.training_loss.key, *valid]
 
 
 def _group(curves: Curves, key: str) -> str:

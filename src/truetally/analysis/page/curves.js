@@ -33,6 +33,13 @@ function heightsInView(series, log) {
   return low < high ? [low - (high - low) / 16, high + (high - low) / 16] : undefined;
 }
 
+// On a small chart, a tick at every 2 and 5 of several decades would crowd the axis.
+function decadesApart(series) {
+  const positive = series.flatMap(({ y }) => y.filter((value) => value > 0));
+  const decades = Math.log10(Math.max(...positive)) - Math.log10(Math.min(...positive));
+  return decades >= 2 ? Math.ceil(decades / 4) : undefined;
+}
+
 function upright(step, color, dash) {
   const line = { color, dash, width: 1 };
   return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, layer: "below" };
@@ -93,7 +100,7 @@ function drawCurves(box, series, wide) {
     }),
     yaxis: axis({
       type: log ? "log" : "linear", range: heights, autorange: !heights, nticks: wide ? 7 : 5,
-      minorloglabels: "complete",
+      minorloglabels: "complete", dtick: log && !wide && !heights ? decadesApart(series) : undefined,
       exponentformat: series.some(({ y }) => y.some((value) => Math.abs(value) >= 1)) ? "SI" : "e",
     }),
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },

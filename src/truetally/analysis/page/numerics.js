@@ -17,7 +17,7 @@ function drawHeat() {
   const map = numerics().maps[mapChoice.selectedIndex];
   const rows = map.layers.map((_, row) => row);
   const named = rows.filter((row) => row % Math.ceil(rows.length / 48) === 0);
-  const letters = heatBox.clientWidth < 440 ? 16 : 30;
+  const letters = heatBox.clientWidth < 440 ? 16 : 38;
   heatBox.style.height = `${Math.max(400, 40 + 14 * named.length)}px`;
   const isNew = !heatBox.layout;
   const trace = {
@@ -83,7 +83,7 @@ function drawExponents() {
     barmode: "overlay",
     shapes: shade ? [shade] : [],
     xaxis: axis({
-      range: [from, to], anchor: "y2", showgrid: true, tickfont: { size: 12 },
+      range: [from, to], anchor: "y2", showgrid: true, tickfont: { size: 12 }, ticklabelstandoff: 5,
       tickvals: ticks, ticktext: ticks.map((tick) => `2<sup>${tick}</sup>`),
     }),
     yaxis: axis({ domain: [0.48, 1], ticksuffix: "%", nticks: 5 }),

@@ -48,7 +48,9 @@ def _maps(curves: Curves, casts: list[Cast], runs: int) -> list[dict[str, Any]]:
         kept = set(worst[: _ROWS // runs])
         casts = [cast for cast in casts if cast in kept]
     groups: dict[tuple[str, str, str], list[Cast]] = {}
-    for cast in casts:
+    # Gradients arrive from the last layer to the first, and all maps should read one way.
+    places = {layer: i for i, layer in enumerate(dict.fromkeys(cast.layer for cast in casts))}
+    for cast in sorted(casts, key=lambda cast: places[cast.layer]):
         groups.setdefault((cast.measure, cast.tensor, cast.variant), []).append(cast)
     columns = min(_MOST_COLUMNS, _CELLS // runs // max(len(casts), 1))
     return [_map(curves, rows, columns) for rows in groups.values()]

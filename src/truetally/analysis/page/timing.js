@@ -37,7 +37,7 @@ function drawRanks(box, timers) {
     showlegend: true, hovermode: "x unified", bargap: 0.4,
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
     xaxis: axis({ tickprefix: "rank ", dtick: few ? 1 : undefined, showgrid: false }),
-    yaxis: axis({ ticksuffix: " s", nticks: 5 }),
+    yaxis: axis({ ticksuffix: " s", exponentformat: "none", nticks: 5 }),
   });
 }
 
