@@ -70,7 +70,7 @@ def awkward(rows=24, columns=512):
     }
 
 
-def assert_agree(found, expected, note=""):
+def assert_agree(found, expected, note="", skip=()):
     """Counts and extremes are equal, and sums are within 1e-6."""
     for name, ours, theirs in zip(
         found.field_names, found.fields(), expected.fields(), strict=True
@@ -79,7 +79,7 @@ def assert_agree(found, expected, note=""):
             theirs = pytest.approx(theirs, rel=0, abs=1e-6 * expected.magnitudes)
         elif name in ("magnitudes", "squares", "error", "block_ratio") and theirs is not None:
             theirs = pytest.approx(theirs, rel=1e-6, abs=0)
-        assert ours == theirs, f"{note}: {name} is {ours}, not {theirs}"
+        assert name in skip or ours == theirs, f"{note}: {name} is {ours}, not {theirs}"
 
 
 def assert_matches_reference(x, target, scanner=None, scale=1.0, note=""):

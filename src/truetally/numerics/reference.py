@@ -49,7 +49,7 @@ def scan(x: Tensor, cast: Cast) -> Tensor:
     scale, codes, back = _cast(magnitudes, cast)
     ratios = None
     if cast.in_blocks:
-        peaks = _block_maxima(magnitudes, *cast.block_shape).double()
+        peaks = block_maxima(magnitudes, *cast.block_shape).double()
         ratios = _spread(peaks, magnitudes, *cast.block_shape) / magnitudes
     return describe(x, (cast.format, scale, codes, back.copysign(x), ratios))
 
@@ -97,7 +97,7 @@ def describe(
 
 def square_peaks(x: Tensor, block: int) -> Tensor:
     """Return the largest finite magnitude of each `block` × `block` square of a matrix."""
-    return _block_maxima(_finite_magnitudes(widen(x)), block, block)
+    return block_maxima(_finite_magnitudes(widen(x)), block, block)
 
 
 def _cast(magnitudes: Tensor, cast: Cast) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,7 +105,7 @@ def _cast(magnitudes: Tensor, cast: Cast) -> tuple[Tensor, Tensor, Tensor]:
     if cast.rule == GIVEN:
         scale, inverse = magnitudes.new_ones(()) * cast.scale, None
     else:
-        peaks = _block_maxima(magnitudes, *cast.block_shape).clamp(max=FLOAT32_MAX).float()
+        peaks = block_maxima(magnitudes, *cast.block_shape).clamp(max=FLOAT32_MAX).float()
         scale, inverse = (
             _spread(part, magnitudes, *cast.block_shape) for part in _block_scales(peaks, cast)
         )
@@ -128,7 +128,8 @@ def _block_scales(peaks: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
     return _power_of_two(-exponents).float(), _power_of_two(exponents).float()
 
 
-def _block_maxima(magnitudes: Tensor, rows: int, columns: int) -> Tensor:
+def block_maxima(magnitudes: Tensor, rows: int, columns: int) -> Tensor:
+    """Return the maximum of each `rows` × `columns` block of a matrix, full or not."""
     height, width = magnitudes.shape
     padded = F.pad(magnitudes, (0, -width % columns, 0, -height % rows))
     return padded.unflatten(1, (-1, columns)).amax(2).unflatten(0, (-1, rows)).amax(1)

@@ -7,12 +7,14 @@ inf or extreme magnitudes, is done again element by element in float64, as are t
 import math
 
 import numpy as np
+from numba import carray
 
 from truetally.kernels import kernel
 from truetally.numerics import records as r
 from truetally.numerics.casts import CEIL, GIVEN, NO_CAST
 from truetally.numerics.cpu import tiles
 from truetally.numerics.cpu.tiles import STRIDE, TILE, bits_of, part
+from truetally.numerics.cpu.vectors import pointer
 from truetally.numerics.scales import FLOAT32_MAX
 
 _SMALLEST_NORMAL = 2.0**-126
@@ -20,11 +22,13 @@ _BLOCKS = TILE // 16 + 8
 
 
 @kernel(error_model="numpy")
-def scan(source, columns, rule, scale, block, square_peaks, limits, record):
-    """Fill `record` from rows of `columns` elements: float32, or bfloat16 viewed as uint16.
+def scan(address, itemsize, size, columns, rule, scale, block, square_peaks, limits, record):
+    """Fill `record` from `size` float32 or bfloat16 elements, in rows of `columns`.
 
     `square_peaks` has the amax of each square block, or is empty.
     """
+    singles = carray(pointer(address), size, np.float32)
+    halves = carray(pointer(address), size, np.uint16)
     tile, exponents = np.empty(TILE, np.float32), np.empty(TILE, np.uint8)
     peaks, floors = np.zeros(8 * _BLOCKS, np.float32), np.zeros(8 * _BLOCKS, np.uint32)
     scales, inverses = np.empty(_BLOCKS, np.float32), np.empty(_BLOCKS, np.float32)
@@ -36,23 +40,24 @@ def scan(source, columns, rule, scale, block, square_peaks, limits, record):
         record[r.SCALE_HIGH], record[r.MINUS_SCALE_LOW] = scale, -scale
     divides = rule == GIVEN and bits_of(scale) & tiles.MANTISSA != 0
     whole, zero = columns - columns % max(STRIDE, block), np.float32(0)
-    for row in range(len(source) // columns):
+    for row in range(size // columns):
         column = 0
         while column < columns:
             start = row * columns + column
             count = min(TILE, whole - column) if column < whole else columns - whole
             extremes, total, magnitudes, energy = (zero, zero, zero), 0.0, np.nan, 0.0
             if column < whole:
-                extremes, total, magnitudes, energy = tiles.survey(
-                    source, start, count, tile, exponents
+                extremes, total, magnitudes, energy = (
+                    tiles.survey(singles, start, count, tile, exponents)
+                    if itemsize == 4
+                    else tiles.survey(halves, start, count, tile, exponents)
                 )
             else:
                 for i in range(count):
-                    number = source[start + i]
-                    wide = source.itemsize == 4
-                    tile[i] = (
-                        number if wide else np.uint32(np.uint32(number) << 16).view(np.float32)
-                    )
+                    if itemsize == 4:
+                        tile[i] = singles[start + i]
+                    else:
+                        tile[i] = np.uint32(halves[start + i] << 16).view(np.float32)
             amax = max(-extremes[0], extremes[1])
             tame = math.isfinite(magnitudes) and (amax == 0 or 2.0**-48 < amax < 2.0**50)
             if rule >= CEIL:
@@ -69,7 +74,8 @@ def scan(source, columns, rule, scale, block, square_peaks, limits, record):
                 )
             error, top, flushed, small = 0.0, zero, 0, 0
             if tame and rule != NO_CAST:
-                job = tile, count, scales, inverses, shift, limits, source, start + count
+                ahead = address + (start + count) * itemsize
+                job = tile, count, scales, inverses, shift, limits, ahead, itemsize
                 error, top, flushed, small = (
                     tiles.cast_dividing(*job) if divides else tiles.cast_multiplying(*job)
                 )

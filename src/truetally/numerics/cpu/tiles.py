@@ -189,16 +189,16 @@ def _caster(divides):
         return scaled, codes, (codes / scale if divides else codes * inverse) - magnitudes
 
     @part
-    def cast(tile, count, scales, inverses, shift, limits, source, ahead):
+    def cast(tile, count, scales, inverses, shift, limits, ahead, itemsize):
         """Return Σ error², the largest scaled magnitude, and how many end as zero, and as zero or
-        subnormal. Meanwhile, fetch the next tile.
+        subnormal. Meanwhile, fetch the next tile, whose address is `ahead`.
         """
         zero, normal = v.floats(0), v.floats(limits[1])
         error, top, flushed, small = v.doubles(0), zero, v.words(0), v.words(0)
         for run in range(0, count, RUN // 2):
             run_error = zero
             for i in range(run, min(run + RUN // 2, count), 2 * LANES):
-                v.prefetch(source, ahead + i)
+                v.prefetch(ahead + i * itemsize)
                 index = np.uint64(i >> shift)
                 scale, inverse = v.floats(scales[index]), v.floats(inverses[index])
                 a, p, miss_a = cast_lanes(v.load(tile, i), scale, inverse, limits)

@@ -106,15 +106,25 @@ def store(_, array, index, vector):
 
 
 @intrinsic
-def prefetch(_, array, index):
-    """Ask for a cache line that will be read soon. It may lie beyond the array."""
+def pointer(_, address):
+    """Turn an integer into what `numba.carray` takes."""
 
     def generate(context, builder, signature, args):
-        address = _address(context, builder, signature, args, ir.IntType(8))
-        read, into_l2, data = (ir.Constant(ir.IntType(32), flag) for flag in (0, 2, 1))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, into_l2, data])
+        return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
 
-    return types.void(array, types.intp), generate
+    return types.voidptr(types.intp), generate
+
+
+@intrinsic
+def prefetch(_, address):
+    """Ask for a cache line that may be read soon. Any address is harmless."""
+
+    def generate(context, builder, signature, args):
+        line = builder.inttoptr(args[0], context.get_value_type(types.voidptr))
+        read, into_l2, data = (ir.Constant(ir.IntType(32), flag) for flag in (0, 2, 1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [line, read, into_l2, data])
+
+    return types.void(types.intp), generate
 
 
 def _filler(vector):

@@ -112,6 +112,15 @@ class Tap:
             self._observe(name, tensor)
 
 
+def alert_compiler(model: nn.Module) -> None:
+    """Make `torch.compile` notice hooks that come and go, as by default it does not."""
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
+    if any(
+        hasattr(module, "_orig_mod") or module._compiled_call_impl for module in model.modules()
+    ):
+        torch.compiler.reset()
+
+
 def _is_recomputing() -> bool:
     """Whether this forward pass runs inside a backward one, as under activation checkpointing."""
     return bool(torch._C._current_graph_task_id() != -1)

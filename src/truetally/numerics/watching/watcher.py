@@ -27,7 +27,7 @@ from truetally.numerics.watching.layers import Selector, select
 from truetally.numerics.watching.nonfinite import Sentinel, witness
 from truetally.numerics.watching.probes import Probe, Schedule, View
 from truetally.numerics.watching.products import Products
-from truetally.numerics.watching.taps import TENSORS, Tap
+from truetally.numerics.watching.taps import TENSORS, Tap, alert_compiler
 from truetally.recording import Tally
 from truetally.recording.layout import Replicated
 from truetally.states import FirstNonFinite
@@ -79,6 +79,7 @@ def watch(
                 "with config=, target= is the one recipe for statistics that name none"
             )
         watched, products = debug_config.read(config, model, target)
+        alert_compiler(model)
         return Watcher(tally, watched, products, loss_scale, replicated_weights)
     chosen = list(dict.fromkeys([tensors] if isinstance(tensors, str) else tensors))
     by_tensor = target if isinstance(target, Mapping) else dict.fromkeys(chosen, target)
@@ -92,6 +93,7 @@ def watch(
         name: (module, [p for tensor in chosen for p in _probes(tensor, targets[tensor], schedule)])
         for name, module in select(model, layers).items()
     }
+    alert_compiler(model)
     return Watcher(tally, watched, [], loss_scale, replicated_weights)
 
 

@@ -1,0 +1,181 @@
+"""All statistics of a tensor, against `torch.sum`, eager torch and `torch.compile`.
+
+It runs on the GPU if there is one, and `--cpu` keeps it off. The two peers leave out the histogram
+and the ranges of blocks and scales, and assume that every element is finite.
+"""
+
+import math
+import re
+import sys
+import time
+from functools import partial
+from itertools import cycle, product
+from pathlib import Path
+
+import torch
+from timing import medians, print_table
+
+from truetally.numerics import MX, NVFP4, measure
+from truetally.numerics.casts import plan
+from truetally.numerics.measurement import scan
+from truetally.numerics.targets import resolve
+
+LARGE = 1 << 24
+CASES = list(product((torch.float32, torch.bfloat16), ("e4m3", "mxfp8")))
+OTHERS = [None, "fp8_current_scaling", "nvfp4", MX(axis=0), NVFP4(square=True)]
+
+
+def by_dtype(scaled):
+    return scaled.clamp(max=448).to(torch.float8_e4m3fn).float()
+
+
+def by_bits(scaled):
+    scaled = scaled.clamp(max=448)
+    binade = (scaled.view(torch.int32) & 0x7F800000).clamp(min=121 << 23)
+    large = (binade + (20 << 23)).view(torch.float32)
+    return (scaled + large) - large
+
+
+def in_torch(x, target, rounded):
+    x = x.float().view(-1, 32) if target == "mxfp8" else x.float()
+    a, scale = x.abs(), 1.0
+    if target == "mxfp8":
+        biased = ((a.amax(1, keepdim=True).view(torch.int32) + 0x1FFFFF >> 23) - 8).clamp(min=0)
+        scale = (254 - biased << 23).view(torch.float32)
+    scaled = a * scale
+    codes = rounded(scaled)
+    return (
+        ((codes / scale - a) ** 2).sum(),
+        ((codes == 0) & (a > 0)).sum(),
+        (scaled > 464).sum(),
+        ((codes > 0) & (codes < 2**-6)).sum(),
+        *((a == 0).sum(), x.isnan().sum(), x.isinf().sum()),
+        *(x.min(), x.max(), torch.where(a > 0, a, math.inf).min()),
+        *(x.sum(), a.sum(), (x * x).sum()),
+    )
+
+
+def peers(x, target):
+    """Return the eager and the compiled version, once they are seen to agree with ours."""
+    torch.compiler.reset()
+    eager = partial(in_torch, target=target, rounded=by_dtype)
+    compiled = partial(torch.compile(in_torch, dynamic=False), target=target, rounded=by_bits)
+    ours = measure(x, target)
+    for peer in (eager, compiled):
+        error, underflows, *_ = peer(x)
+        assert underflows == ours.underflows and math.isclose(error, ours.error, rel_tol=1e-2)
+    return eager, compiled
+
+
+def sample(size, dtype, device="cpu"):
+    return torch.randn(size, device=device).to(dtype).view(-1, min(size, 4096))
+
+
+def label(dtype, target):
+    return str(dtype).removeprefix("torch."), getattr(target, "name", target) or "none"
+
+
+def repeated(function, times):
+    return lambda: [function() for _ in range(times)]
+
+
+def against_sum(x, target):
+    times = max(1, (1 << 20) // x.numel())
+    calls = {"sum": x.sum, "ours": partial(measure, x, target)}
+    took = medians({name: repeated(call, times) for name, call in calls.items()})
+    return f"{took['ours'] / times * 1e3:.3g} ms, {took['ours'] / took['sum']:.1f}×"
+
+
+def extra_mebibytes(x, target):
+    def status(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = status("VmRSS")
+    measure(x, target)
+    return f"{(status('VmHWM') - before) / 1024:.1f}"
+
+
+def on_cpu():
+    torch.set_num_threads(1)
+    rows = []
+    for dtype, target in CASES:
+        x = sample(LARGE, dtype)
+        eager, compiled = peers(x, target)
+        calls = {
+            "sum": x.sum,
+            "ours": partial(measure, x, target),
+            "compiled": partial(compiled, x),
+        }
+        took = medians(calls, clock=time.process_time)
+        took |= medians({"eager": partial(eager, x)}, rounds=1, clock=time.process_time)
+        ours = took["ours"]
+        ratios = f"{ours / took['sum']:.1f}×", f"{took['eager'] / ours:.0f}×"
+        rows.append([*label(dtype, target), f"{ours * 1e3:.1f} ms", *ratios])
+        rows[-1].append(f"{took['compiled'] / ours:.1f}×")
+    header = ["dtype", "target", "time", "time against sum", "speed against eager"]
+    print_table("16M elements, one thread", [*header, "speed against compile"], rows)
+
+    rows = []
+    for dtype, target in [*CASES, *product([torch.bfloat16], OTHERS)]:
+        row = [against_sum(sample(size, dtype), target) for size in (1 << 12, 1 << 18, LARGE)]
+        torch.set_num_threads(2)
+        rows.append([*label(dtype, target), *row, against_sum(sample(LARGE, dtype), target)])
+        torch.set_num_threads(1)
+    header = ["dtype", "target", "4k", "256k", "16M", "16M, two threads"]
+    print_table("Time, and time against sum", header, rows)
+
+    if sys.platform == "linux":
+        tensors = [sample(size, torch.bfloat16) for size in (LARGE // 4, LARGE * 4)]
+        targets = ["e4m3", "mxfp8", MX(axis=0), NVFP4(square=True)]
+        rows = [[label(None, t)[1], *(extra_mebibytes(x, t) for x in tensors)] for t in targets]
+        print_table("Extra memory in MiB", ["target", "4M elements", "64M elements"], rows)
+
+
+def device_seconds(functions, inputs):
+    """Time replays of a graph, which leaves out the host. The inputs together exceed the cache."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in functions}
+    for name, function in functions.items():
+        function(inputs[0])
+        with torch.cuda.graph(graphs[name]):
+            for _, x in zip(range(24), cycle(inputs)):
+                function(x)
+    replays = {n: lambda g=g: (g.replay(), torch.cuda.synchronize()) for n, g in graphs.items()}
+    return {name: seconds / 24 for name, seconds in medians(replays).items()}
+
+
+def queued(x, target):
+    return scan(x, plan(x, target and resolve(target)))
+
+
+def on_gpu():
+    rows = []
+    for dtype, target in CASES:
+        inputs = [sample(LARGE, dtype, "cuda") for _ in range(6)]
+        eager, compiled = peers(inputs[0], target)
+        functions = {"sum": torch.sum, "ours": partial(queued, target=target)}
+        took = device_seconds(functions | {"eager": eager, "compiled": compiled}, inputs)
+        ours = took["ours"]
+        ratios = (ours / took["sum"], took["eager"] / ours, took["compiled"] / ours)
+        rows.append([*label(dtype, target), f"{ours * 1e6:.0f} µs", *(f"{r:.1f}×" for r in ratios)])
+    header = ["dtype", "target", "time", "time against sum", "speed against eager"]
+    title = f"16M elements on one {torch.cuda.get_device_name()}, device time"
+    print_table(title, [*header, "speed against compile"], rows)
+
+    rows = []
+    for dtype, target in [*CASES, *product([torch.bfloat16], OTHERS)]:
+        functions = {"sum": torch.sum, "ours": partial(queued, target=target)}
+        rows.append(list(label(dtype, target)))
+        for size in (1 << 12, 1 << 18, LARGE, LARGE * 16):
+            took = device_seconds(functions, [sample(size, dtype, "cuda") for _ in range(6)])
+            rows[-1].append(f"{took['ours'] * 1e6:.0f} µs, {took['ours'] / took['sum']:.1f}×")
+        x = sample(LARGE, dtype, "cuda")
+        took = medians({"ours": partial(measure, x, target), "sum": lambda x=x: x.sum().item()}, 51)
+        rows[-1].append(f"{took['ours'] * 1e6:.0f} µs, {took['ours'] / took['sum']:.1f}×")
+    header = ["dtype", "target", "4k", "256k", "16M", "256M", "16M, with host and wait"]
+    print_table("Device time, and time against sum", header, rows)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    on_gpu() if torch.cuda.is_available() and "--cpu" not in sys.argv else on_cpu()

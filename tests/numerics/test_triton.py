@@ -1,0 +1,85 @@
+"""The GPU kernel with no GPU: run by Triton's interpreter, and compiled for an H100."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+def in_a_process(function, **environment):
+    """Triton decides whether to interpret when it is imported."""
+    script = f"from numerics.test_triton import {function.__name__} as run; run()"
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    environment = os.environ | {"PYTHONPATH": paths} | environment
+    command = [sys.executable, "-W", "ignore", "-c", script]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def interpret():
+    import torch
+    from numerics.samples import TARGETS, assert_matches_reference, awkward, every_value
+
+    from truetally.numerics import NVFP4
+    from truetally.numerics.gpu import launch
+
+    # One program that is full, for the quick sweep, or else one that needs a mask.
+    for index, (name, x) in enumerate(awkward(8, 512).items()):
+        assert_matches_reference(x, ("e4m3", "mxfp8")[index % 2], launch.scan, note=name)
+    samples = awkward(8, 512)
+    for target in [None, "bf16", "e2m1", *TARGETS[10:]]:
+        assert_matches_reference(samples["rows apart"], target, launch.scan)
+    assert_matches_reference(samples["any bits"], "bf16", launch.scan, scale=0.3)
+    assert_matches_reference(samples["any bits"], "nvfp4", launch.scan)
+    assert_matches_reference(awkward(20, 100)["ragged"], NVFP4(square=True), launch.scan)
+    launch.PROGRAMS = 1  # so that these take several programs of the most rounds
+    assert_matches_reference(every_value(torch.bfloat16), "e4m3", launch.scan)
+    signs = torch.ones(40_000)
+    signs[::2] = -1
+    assert_matches_reference(signs, None, launch.scan)
+
+
+def compile_for_hopper():
+    import torch
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from truetally.numerics.casts import plan
+    from truetally.numerics.gpu import kernel, launch
+    from truetally.numerics.targets import NVFP4, resolve
+
+    types = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float64: "*fp64"}
+    for x, target in [
+        (torch.ones(64, 512).bfloat16(), "fp8_current_scaling"),
+        (torch.ones(64, 512), "mxfp8"),
+        (torch.ones(64, 500), NVFP4(square=True)),
+    ]:
+        signature, constants, aligned = {}, {}, {}
+        _, arguments = launch.prepare(x, plan(x, resolve(target)))
+        for index, (parameter, value) in enumerate(zip(kernel.scan.params, arguments, strict=True)):
+            if parameter.is_constexpr or value is None:
+                signature[parameter.name], constants[parameter.name] = "constexpr", value
+            elif isinstance(value, torch.Tensor):
+                signature[parameter.name] = types[value.dtype]
+                aligned[index,] = [["tt.divisibility", 16]]
+            else:
+                signature[parameter.name] = "i32" if isinstance(value, int) else "fp32"
+        source = ASTSource(kernel.scan, signature, constants, aligned)
+        built = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=launch.OPTIONS)
+        assert built.asm["cubin"]
+        assert not re.search(r"(add|mul|fma|div)[.\w]*\.ftz", built.asm["ptx"]), "subnormals flush"
+
+
+def test_the_interpreted_kernel_matches_the_reference():
+    in_a_process(interpret, TRITON_INTERPRET="1")
+
+
+def test_the_kernel_compiles_for_sm_90():
+    in_a_process(compile_for_hopper, TRITON_INTERPRET="0")
