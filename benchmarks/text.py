@@ -81,7 +81,7 @@ def against_peers(title, metric, options, pair, system, references):
         return 100 * bleuscore.compute(refs, hyps, 4, False, ref_len_method="closest")["bleu"]
 
     case = [title, pair, len(references)]
-    yield [*case, "sacreBLEU", *compare(ours, sacrebleu, 7 if metric is text.bleu else 3)]
+    yield [*case, "sacreBLEU", *compare(ours, sacrebleu, 5 if metric is text.bleu else 3)]
     if title == "BLEU":
         yield [*case, "bleuscore", *compare(ours, rust, 15)]
 

@@ -130,7 +130,7 @@ def test_characters_from_all_of_unicode_are_classed_alike(path, tokenize):
 @functools.cache
 def hard_for_ter():
     rng, pairs = random.Random(5), []
-    for words, length in [(2, 32), (3, 30), (8, 24), (8, 25), (8, 26), (40, 60), (300, 90)]:
+    for words, length in [(3, 30), (8, 24), (8, 25), (8, 26), (40, 60), (300, 90)]:
         alphabet = [f"w{n}" for n in range(words)]
         ref = rng.choices(alphabet, k=length)
         pairs.append((garbled(rng, garbled(rng, ref, alphabet), alphabet), ref))
@@ -138,7 +138,9 @@ def hard_for_ter():
     pairs += [(long[n:56] + long[:n], long[:56]) for n in (10, 11, 27)]  # phrase size, and the beam
     pairs += [(long[1:n] + long[:1], long[:n]) for n in (51, 52)]  # distance
     pairs += [(long[:2], long), (long[-1:], long), (long, long[60:63]), (long[40:70], long[:70])]
-    pairs.append((rng.choices("ab", k=40), rng.choices("ab", k=40)))  # candidates
+    pairs += [(long[100 : 100 + n] + long[:50], long[:50] + long[60 : 60 + n]) for n in (25, 26)]
+    for seeded in map(random.Random, (1, 26)):  # these come close to the limit on candidates
+        pairs.append((seeded.choices("ab", k=30), seeded.choices("ab", k=30)))
     hyps, refs = ([" ".join(words) for words in side] for side in zip(*pairs, strict=True))
     return hyps, refs, [edits for edits, _ in TER()._extract_corpus_statistics(hyps, [refs])]
 

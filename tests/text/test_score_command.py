@@ -155,6 +155,12 @@ def test_doubtful_text_gets_a_warning_until_it_is_mended(score, content, warning
     score(f"odd -i hyp {remedy}")
 
 
+def test_accents_spelled_in_two_ways_get_a_warning(score):
+    write("decomposed", HYP.replace("ö", "o\u0308"))
+    score("ref -i decomposed", warning="(Unicode NFD) in decomposed but not in ref")
+    score("decomposed -i decomposed")
+
+
 def test_tokenised_text_gets_a_warning(score):
     write("spaced", "It rained .\n" * 100)
     write("plain", "It rained.\n" * 100)

@@ -1,6 +1,7 @@
 """Signs that a text will get a score which does not mean what its owner expects."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 from truetally.text.metric import TextMetric
@@ -19,6 +20,24 @@ def doubts(metric: TextMetric, batch: Batch) -> Iterator[str]:
             yield f"the {side} hold {marks}: pass remove_subwords={scheme!r}"
     if (advice := metric._needs_spaces()) and _unspaced(batch.references):
         yield f"the references look {_whole_clauses(metric)}: {advice.in_python}"
+    yield from doubts_about_accents(
+        {"the hypotheses": batch.hypotheses, "the references": batch.references}
+    )
+
+
+def doubts_about_accents(texts: dict[str, list[str]]) -> Iterator[str]:
+    """Yield a warning if the named texts spell accents differently, so that they cannot match."""
+    by_form = {}
+    for name, lines in texts.items():
+        sample = _sample(lines)
+        composed = unicodedata.is_normalized("NFC", sample)
+        if composed != unicodedata.is_normalized("NFD", sample):
+            by_form["NFC" if composed else "NFD"] = name
+    if len(by_form) > 1:
+        yield (
+            f"accents are separate characters (Unicode NFD) in {by_form['NFD']} but not in "
+            f"{by_form['NFC']}, so accented words will not match: normalise both to NFC"
+        )
 
 
 def doubts_about_file(
@@ -51,8 +70,12 @@ def _subword_marks(texts: list[str]) -> Iterator[tuple[str, str]]:
 
 def _unspaced(texts: list[str]) -> bool:
     """Say whether much of the text is Chinese or Japanese that nobody has cut into words."""
-    sample = " ".join(texts[:_SAMPLE_SEGMENTS])[:_SAMPLE_CHARACTERS]
+    sample = _sample(texts)
     return not sample.isascii() and 4 * sum(map(len, _UNSPACED.findall(sample))) > len(sample)
+
+
+def _sample(texts: list[str]) -> str:
+    return " ".join(texts[:_SAMPLE_SEGMENTS])[:_SAMPLE_CHARACTERS]
 
 
 def _whole_clauses(metric: TextMetric) -> str:

@@ -7,7 +7,7 @@ from itertools import chain, islice
 import numpy as np
 
 from truetally.errors import InputError, warn
-from truetally.text.doubts import doubts_about_file
+from truetally.text.doubts import doubts_about_accents, doubts_about_file
 from truetally.text.files import STDIN, stream_lines
 from truetally.text.metric import TextMetric
 from truetally.text.segments import FIRST_BATCH, SUBWORDS, Batch
@@ -63,10 +63,12 @@ class ParallelFiles:
                 for column in ([lines] if index < n_systems else self._columns(file, lines, done))
             ]
             if warn_for and not done:
-                for index, lines in columns:
-                    name, is_reference = files[index].name, index >= n_systems
-                    for doubt in doubts_about_file(warn_for, name, lines, is_reference):
-                        warn(doubt)
+                named = {files[index].name: lines for index, lines in columns}
+                doubts = list(doubts_about_accents(named))
+                for name, lines in named.items():
+                    doubts += doubts_about_file(warn_for, name, lines, name in self.references)
+                for doubt in doubts:
+                    warn(doubt)
             texts = [lines for _, lines in columns]
             references = list(chain.from_iterable(zip(*texts[n_systems:], strict=True)))
             nrefs = np.full(len(taken[0]), len(texts) - n_systems, np.int64)

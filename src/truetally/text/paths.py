@@ -18,7 +18,7 @@ _Batches = TypeVar("_Batches", bound=Sequence[Batch])
 
 # In estimated seconds on the plain path.
 _SMALL = 0.05
-_WORTH_LOADING = 0.3
+_WORTH_LOADING = 0.6
 _WORTH_COMPILING = 1.0
 
 _ready: set[str] = set()
