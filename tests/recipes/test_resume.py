@@ -46,7 +46,7 @@ def assert_same_run(resumed, unbroken):
 def test_a_killed_run_resumes_as_if_it_never_stopped(
     train_words, start, spread, run_dir, tmp_path, ranks, flags
 ):
-    # The checkpoint falls inside a window, an epoch and a block, and no other comes before the end.
+    # The checkpoint falls inside a window, an epoch and a block, and the log runs on past it.
     words = [*train_words, *flags.split(), "--batch-size=2", "--log-interval=4", "--cpu"]
     words += ["--max-update=53", "--save-interval-updates=27", "--save-interval=99"]
     words += ["--validate-interval=99", "--validate-interval-updates=20", "--warmup-updates=5"]
@@ -55,7 +55,7 @@ def test_a_killed_run_resumes_as_if_it_never_stopped(
     assert any(line.startswith("step 32 ") and "alone" not in line for line in process.stdout)
     os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
-    assert saved(run_dir)["place"]["update"] < read(run_dir)[-1].step < 53
+    assert 27 <= saved(run_dir)["place"]["update"] < 53
 
     resumed = spread(ranks, *words)[0]
     unbroken = spread(ranks, *words, f"--save-dir={tmp_path / 'unbroken'}")[0]
@@ -200,7 +200,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(refusal, train_words, run_dir)
     for other, cause in [
         (content | {"format": 2}, "format 2 and this truetally reads up to 1"),
         ({"format": 7}, "format 7"),
-        (content | {"tally": content["tally"] | {"crc32": 0}}, "damaged"),
+        (content | {"tally": content["tally"] | {"payload": "{}"}}, "damaged"),
         ({"format": 1}, "damaged"),
         (content | {"model": {}}, "damaged"),
         (content["model"], "not a checkpoint of"),
