@@ -240,6 +240,13 @@ def test_recording_lets_the_graph_go(tally, tensor, reduce):
     assert alive() is None
 
 
+def test_a_recorded_tensor_can_still_be_freed_as_fsdp_does(tally):
+    weights = torch.ones(4)
+    tally.norm("norm", weights)
+    weights.untyped_storage().resize_(0)
+    assert tally.flush(1)["norm"] == 2.0
+
+
 def test_recording_may_begin_under_inference_mode(tally, tensor):
     with torch.inference_mode():
         tally.mean("x", tensor([1.0, 2.0]))

@@ -80,7 +80,8 @@ def operand(value: Any, role: str) -> Any:
         if not value.is_cpu:
             return value
         narrow = value.is_floating_point() and value.element_size() < 4
-        return (value.float() if narrow else value).numpy(force=True)
+        # Always a copy: `numpy()` bars a storage from resizing for good, and FSDP resizes weights.
+        return (value.float() if narrow else value.clone()).numpy(force=True)
     if isinstance(value, np.ndarray | np.generic | list | tuple | range):
         if hasattr(value, "compressed"):
             raise TypeError(f"the {role} is a masked array: pass its .data, with mask=~its.mask")
