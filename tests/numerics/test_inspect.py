@@ -94,7 +94,7 @@ def test_other_bad_input_is_named(tmp_path, capsys):
         file.write_bytes(content)
         assert cause in refusal(capsys, file)
     torch.save({"args": argparse.Namespace()}, file)
-    assert "holds a argparse.Namespace" in refusal(capsys, file)
+    assert "refers to argparse.Namespace" in refusal(capsys, file)
     torch.save({"ids": torch.arange(3)}, file)
     assert "no floating-point tensor" in refusal(capsys, file)
     sharded(tmp_path)

@@ -22,13 +22,14 @@ PER_EXAMPLE = ("activation", "weight", "output", "gradient", "dgrad")
 class Block(nn.Module):
     """Has a residual, an activation in place, and rows of three axes."""
 
-    def __init__(self):
+    def __init__(self, inplace=True):
         super().__init__()
         torch.manual_seed(0)
+        self.relu = nn.ReLU(inplace)
         self.up, self.down = nn.Linear(32, 64), nn.Linear(64, 32)
 
     def forward(self, x):
-        return x + self.down(self.up(x).relu_())
+        return x + self.down(self.relu(self.up(x)))
 
 
 def batch(size=4):
@@ -185,6 +186,18 @@ def test_a_paused_tally_hears_nothing_and_evaluation_has_its_phase():
     }
 
 
+def test_neither_an_evaluation_nor_a_copy_takes_the_place_of_training():
+    model, tally = Block(), tt.Tally(sinks=[])
+    with watch(model, tally):
+        with tally.phase("valid"):
+            model.eval()(batch())
+        copy.deepcopy(model.train())(batch(7))
+        model(batch())
+    report = tally.flush(1)
+    assert report["numerics/up/weight/count"] == report["valid/numerics/up/weight/count"] == 2048
+    assert report["numerics/up/activation/count"] == batch().numel()
+
+
 def test_several_targets_and_each_tensors_own_form_of_a_recipe():
     model = Block()
     states = watched(
@@ -268,14 +281,14 @@ def on_two_ranks(rank):
 
     share = batch().split([1, 3])[rank]
     run("ddp", nn.parallel.DistributedDataParallel(Block()), share, tensors=PER_EXAMPLE)
-    sharded = Block()
-    for module in (sharded.down, sharded):
+    sharded = Block(inplace=False)
+    for module in (sharded.up, sharded.down, sharded):
         fully_shard(module, mesh=mesh)
     run("fsdp", sharded, share, tensors=TENSORS)
     plan = {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
     run(
         "tp",
-        parallel.parallelize_module(Block(), mesh, plan),
+        parallel.parallelize_module(Block(inplace=False), mesh, plan),
         batch(),
         tensors=["weight", "activation", "wgrad"],
     )

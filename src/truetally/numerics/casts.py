@@ -12,7 +12,7 @@ from truetally.numerics import scales
 from truetally.numerics.targets import (
     MX,
     NVFP4,
-    BlockScaling,
+    Blockwise,
     CurrentScaling,
     DelayedScaling,
     Target,
@@ -52,7 +52,7 @@ class Cast(NamedTuple):
 
 def plan(x: Tensor, target: Target | None, scale: Any = 1.0, axis: int | None = None) -> Cast:
     """Work out the tensor's own scale, without waiting for its device."""
-    if axis is not None and not isinstance(target, BlockScaling | MX | NVFP4):
+    if axis is not None and not isinstance(target, Blockwise):
         raise InputError("axis= says which way blocks run, and this target has no blocks")
     if isinstance(target, Format):
         return Cast(GIVEN, target, _checked(scale, x))

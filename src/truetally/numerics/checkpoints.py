@@ -144,7 +144,7 @@ def _reading(file: Path) -> Iterator[None]:
     except pickle.UnpicklingError as error:
         if refused := re.search(r"GLOBAL (\S+)", str(error)):
             raise InputError(
-                f"{file} holds a {refused[1]}, and loading that could run code; save the "
+                f"{file} refers to {refused[1]}, and loading that could run code; save the "
                 "state_dict alone, or as safetensors"
             ) from None
         raise InputError(f"{file} is truncated or damaged, or not from torch.save") from None

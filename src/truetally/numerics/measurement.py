@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from truetally.errors import InputError
 from truetally.kernels import map_in_threads
 from truetally.numerics import pieces, records, reference
 from truetally.numerics.casts import Cast, plan
-from truetally.numerics.targets import DelayedScaling, Target, elements_of, resolve
+from truetally.numerics.targets import Blockwise, DelayedScaling, Target, elements_of, resolve
 from truetally.states import TensorStats
 
 Scanner = Callable[[Tensor, Cast], Tensor]
@@ -43,8 +44,9 @@ def measure(
     record = scan(x, _one_step(x, found, scale, axis)).cpu().numpy()
     if found is None:
         return records.settle(record)
-    named = found if axis is None else replace(found, axis=axis)  # type: ignore[call-arg]
-    return records.settle(record, named.name, elements_of(found).name)
+    if axis is not None and isinstance(found, Blockwise):
+        found = replace(found, axis=axis)
+    return records.settle(record, found.name, elements_of(found).name)
 
 
 def quantize(
@@ -94,7 +96,7 @@ def scan(x: Tensor, cast: Cast, scanner: Scanner | None = None) -> Tensor:
     return records.empty(x.device) if record is None else record
 
 
-def plain_tensor(x: Any) -> Tensor:
+def plain_tensor(x: Tensor | NDArray[Any]) -> Tensor:
     """Return a dense floating-point tensor outside autograd, or say why `x` is none."""
     if isinstance(x, np.ndarray):
         x = torch.from_numpy(np.require(x, requirements=["C", "W"]))

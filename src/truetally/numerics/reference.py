@@ -132,7 +132,8 @@ def block_maxima(magnitudes: Tensor, rows: int, columns: int) -> Tensor:
     """Return the maximum of each `rows` × `columns` block of a matrix, full or not."""
     height, width = magnitudes.shape
     padded = F.pad(magnitudes, (0, -width % columns, 0, -height % rows))
-    return padded.unflatten(1, (-1, columns)).amax(2).unflatten(0, (-1, rows)).amax(1)
+    strips = torch.amax(padded.unflatten(1, (-1, columns)), 2)
+    return torch.amax(strips.unflatten(0, (-1, rows)), 1)
 
 
 def _spread(blocks: Tensor, like: Tensor, rows: int, columns: int) -> Tensor:

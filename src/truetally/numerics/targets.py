@@ -137,7 +137,8 @@ class NVFP4:
         return _name("nvfp4", self)
 
 
-Target = Format | CurrentScaling | DelayedScaling | BlockScaling | MX | NVFP4
+Blockwise = BlockScaling | MX | NVFP4
+Target = Format | CurrentScaling | DelayedScaling | Blockwise
 
 RECIPES: dict[str, Callable[[], Target]] = {
     "fp8_current_scaling": CurrentScaling,

@@ -24,7 +24,7 @@ def scan(x: Tensor, cast: Cast) -> Tensor:
     record = np.empty(records.WIDTH)
     options = cast.rule, float(cast.scale), cast.block, peaks, limits(cast.format)
     # `x.numpy()` would fix the size of the storage for good, and FSDP frees weights by resizing.
-    kernel(x.data_ptr(), x.itemsize, x.numel(), columns, *options, record)
+    kernel(x.data_ptr(), x.itemsize, x.numel(), columns, *options, record)  # type: ignore[no-untyped-call]
     return torch.from_numpy(record)
 
 

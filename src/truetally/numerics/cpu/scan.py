@@ -4,6 +4,9 @@ Tiles take the vector passes. One that float32 sums cannot do justice to, becaus
 inf or extreme magnitudes, is done again element by element in float64, as are the ends of rows.
 """
 
+# Numba types this code.
+# mypy: ignore-errors
+
 import math
 
 import numpy as np

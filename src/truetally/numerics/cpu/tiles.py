@@ -4,6 +4,9 @@ A tile's length is a multiple of `STRIDE`. Sums run in float32 for `RUN` element
 additions a lane, and go on in float64. That keeps them within 1e-6 whatever the values.
 """
 
+# Numba types this code.
+# mypy: ignore-errors
+
 import numpy as np
 from numba import njit
 

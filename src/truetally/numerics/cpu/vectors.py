@@ -5,6 +5,9 @@ Left to itself the compiler will not vectorise a float minimum or sum without `f
 bytes wide, so the same kernel becomes AVX2, NEON or scalar code.
 """
 
+# Numba types this code.
+# mypy: ignore-errors
+
 import operator
 
 from llvmlite import ir

@@ -5,6 +5,9 @@ position by bit position with carry-save adders, so plane `p` holds bit `p` of 3
 about two instructions an element. `tl.histogram` takes some seventy in Triton 3.6.
 """
 
+# Triton types this code.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

@@ -6,6 +6,9 @@ are added to the record atomically, which is exact. Other sums and the extremes 
 for each program, which the last to finish merges in order, so every run gives the same bits.
 """
 
+# Triton types this code.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

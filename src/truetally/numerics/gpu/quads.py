@@ -4,6 +4,9 @@ They are spelled out because Triton 3.6 fails to compile several `tl.sum`s over 
 one loop, in its pass that optimises thread locality.
 """
 
+# Triton types this code.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

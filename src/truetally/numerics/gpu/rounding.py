@@ -1,5 +1,8 @@
 """Casts, in Triton. They work in bits: the native ones exist only on some GPUs."""
 
+# Triton types this code.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

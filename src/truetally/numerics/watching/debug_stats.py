@@ -6,10 +6,9 @@ from typing import Any
 
 from truetally.errors import InputError
 from truetally.numerics.targets import (
-    MX,
-    NVFP4,
     RECIPES,
     BlockScaling,
+    Blockwise,
     Target,
     check_choice,
     elements_of,
@@ -85,7 +84,7 @@ def requests(
         target = for_tensor(named or usual, tensor)
         # Transformer Engine tells NVFP4's statistics from FP8's by this prefix.
         name = f"nvfp4_{stat}" if feature == "LogNvfp4TensorStats" and not named else stat
-        turned = whole != stat and isinstance(target, BlockScaling | MX | NVFP4)
+        turned = whole != stat and isinstance(target, Blockwise)
         found.append(Request(name, tensor, steps, target, turned))
     return found
 

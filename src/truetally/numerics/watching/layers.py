@@ -41,7 +41,7 @@ def weight_of(module: nn.Module) -> Tensor | None:
     """Return a module's own weight, if it has one."""
     if parametrize.is_parametrized(module, "weight"):
         # Reading `weight` would run the parametrisation, which spectral norm takes as a step.
-        sources = module.parametrizations["weight"].parameters(recurse=False)  # type: ignore[index]
+        sources = module.get_submodule("parametrizations.weight").parameters(recurse=False)
         return max(sources, key=Tensor.numel, default=None)
     weight = getattr(module, "weight", None)
     if isinstance(weight, Tensor):

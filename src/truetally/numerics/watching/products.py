@@ -67,7 +67,8 @@ class Products:
             dtype = torch.get_autocast_dtype(device)
             operands = [None if operand is None else operand.to(dtype) for operand in operands]
         x, weight, bias = operands
-        output: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, self)
+        rows = x.reshape(-1, x.shape[-1])
+        output: Tensor = _Linear.apply(rows, weight, bias, self)  # type: ignore[no-untyped-call]
         return output.view(*x.shape[:-1], len(weight))
 
 

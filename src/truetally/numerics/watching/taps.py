@@ -43,7 +43,7 @@ class Tap:
             self._handles.pop().remove()
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if module is not self._module:
+        if module is not self._module:  # a deep copy of the model takes the hooks along
             return
         # FSDP's own hook has just gathered the weight, and will free it after the call.
         inputs = list(_floats((args, kwargs)))
@@ -52,7 +52,8 @@ class Tap:
         if torch.is_grad_enabled():
             for name, source in sources.items():
                 if name in self._wanted and source is not None and source.requires_grad:
-                    edges[name] = tuple(get_gradient_edge(source))[:2]
+                    edge = get_gradient_edge(source)
+                    edges[name] = edge.node, edge.output_nr
         borrowed = {id(_base_of(x)) for x in (*inputs, sources["wgrad"]) if x is not None}
         self._calls.append((torch.autograd._get_sequence_nr(), edges, borrowed))  # type: ignore[attr-defined]
         if not _is_recomputing():

@@ -83,7 +83,9 @@ def watch(
         return Watcher(tally, watched, products, loss_scale, replicated_weights)
     chosen = list(dict.fromkeys([tensors] if isinstance(tensors, str) else tensors))
     by_tensor = target if isinstance(target, Mapping) else dict.fromkeys(chosen, target)
-    for tensor in chosen or [None]:
+    if not chosen:
+        raise InputError("tensors= is empty, so there is nothing to watch")
+    for tensor in chosen:
         check_choice("tensor", tensor, TENSORS)
     for tensor in by_tensor:
         check_choice("watched tensor", tensor, chosen)
@@ -117,11 +119,12 @@ class Watcher:
         self._replicated_weights = replicated_weights
         self._probes = {name: probes for name, (_, probes) in watched.items()}
         self._taps = {
-            name: Tap(module, partial(self._observe, name)) for name, (module, _) in watched.items()
+            name: Tap(module, partial(self._observe, name, module))
+            for name, (module, _) in watched.items()
         }
         self._schedules = {probe.schedule for probes in self._probes.values() for probe in probes}
         self._due: set[Schedule] = set()
-        self._weighed: set[str] = set()
+        self._weighed: set[tuple[str, bool]] = set()
         self._sentinel = Sentinel()
         self._step = 0
         for product in products:
@@ -173,11 +176,14 @@ class Watcher:
             made = {"output", "dgrad"} if wanted.intersection(BACKWARD) else {"output"}
             tap.want(wanted and wanted | made)
 
-    def _observe(self, layer: str, tensor: str, x: Any) -> None:
-        if self._tally.is_paused or x.is_meta or (tensor == "weight" and layer in self._weighed):
+    def _observe(self, layer: str, module: nn.Module, tensor: str, x: Any) -> None:
+        if self._tally.is_paused or x.is_meta:
             return
         if tensor == "weight":
-            self._weighed.add(layer)
+            # An evaluation between two steps must not use up the next one's turn.
+            if (layer, module.training) in self._weighed:
+                return
+            self._weighed.add((layer, module.training))
         # Selective checkpointing and FLOP counters must not take these operations for the model's.
         hidden = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
         with hidden, torch.no_grad():
