@@ -12,7 +12,7 @@ import truetally as tt
 from truetally.analysis import write_report
 from truetally.analysis.page.thinning import thin
 from truetally.states import Timer
-from truetally.states.tensor_stats import TensorStats
+from truetally.states.tensor_stats import NamedStats, TensorStats
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>%{x}$title"
 QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
@@ -120,6 +120,20 @@ def test_several_runs_are_overlaid_and_fit_a_phone(show, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
+def data_of(page):
+    return json.loads(re.search(r'application/json">(.*?)</script>', page.read_text("utf-8"))[1])
+
+
+def test_statistics_under_transformer_engines_names_get_a_map_and_a_histogram(tmp_path):
+    stats = TensorStats("e4m3", "e4m3", finite=4, underflows=1, exponents={-12: 1, -10: 3})
+    with tt.Tally(tmp_path, sinks=[]) as tally:
+        tally.add("numerics/fc/gradient", NamedStats({"mxfp8_underflows%": stats.fields()}))
+        tally.flush(1)
+    numerics = data_of(write_report(tmp_path, tmp_path / "report.html"))["runs"][0]["numerics"]
+    assert [(heat["target"], heat["cells"]) for heat in numerics["maps"]] == [("mxfp8", [[25]])]
+    assert numerics["histograms"][0]["snapshots"][0]["shares"] == [25, 0, 75]
+
+
 def test_thinning_keeps_every_spike_dip_and_gap():
     values = np.random.default_rng(0).normal(size=100_003)
     planted = {7: 50.0, 20_000: -50.0, 61_234: np.nan, 99_999: np.inf, 100_001: 60.0}
@@ -131,12 +145,12 @@ def test_thinning_keeps_every_spike_dip_and_gap():
 def test_a_long_and_wide_run_makes_a_small_page(tmp_path):
     keys = ["loss", *(f"numerics/{i}/weight/underflow_pct" for i in range(1000))]
     rows = np.random.default_rng(0).random((1000, len(keys)))
-    rows[617, 0] = 99
+    rows[617, 1] = 99
     values = (dict(zip(keys, row, strict=True)) for row in rows.tolist())
     run = tt.Run(tt.Report(values=row, step=100 * i) for i, row in enumerate(values))
     page = write_report(run, tmp_path / "report.html")
     assert page.stat().st_size < 10e6
-    data = json.loads(re.search(r'application/json">(.*?)</script>', page.read_text("utf-8"))[1])
-    (series,) = data["charts"][0]["series"]
+    data = data_of(page)
+    (series,) = data["charts"][1]["series"]
     assert series["thinned"] and series["x"][series["y"].index(99)] == 61_700
     assert len(data["charts"]) + data["leftOut"] == len(keys)

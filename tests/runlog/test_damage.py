@@ -71,6 +71,7 @@ KEEPING = {
     "no last line end": lambda text: text.rstrip().encode(),
     "colours": by_line(lambda line: re.sub(r"(INFO|loss)", "\x1b[1;32m\\1\x1b[0m", line)),
     "progress bars": by_line(lambda line: f"\r{BAR}\r{' ' * 70}\r{line}"),
+    "pasted": lambda text: text.replace("  ", "\N{NO-BREAK SPACE} ").encode(),
     "torchrun": by_line(lambda line: f"[rank0]: {line}"),
     "srun": by_line(lambda line: f" 3: {line}"),
 }

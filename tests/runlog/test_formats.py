@@ -107,11 +107,15 @@ def test_hugging_faces_rows_of_one_step_become_one_report(read):
 
 
 def test_a_hugging_face_folder_stands_for_its_latest_checkpoint(tmp_path):
-    for step in (900, 1000):
+    for step in (1000, 900):
         (tmp_path / f"checkpoint-{step}").mkdir()
         state = json.dumps({"log_history": [{"step": step, "loss": 1.0}]})
         (tmp_path / f"checkpoint-{step}" / "trainer_state.json").write_text(state)
-    assert [report.step for report in tt.read(tmp_path)] == [1000]
+    assert tt.read(tmp_path)[0].step == 1000
+    for finished, expected in [(500, 1000), (1100, 1100)]:
+        state = {"global_step": finished, "log_history": [{"step": finished, "loss": 1.0}]}
+        (tmp_path / "trainer_state.json").write_text(json.dumps(state))
+        assert tt.read(tmp_path)[0].step == expected
 
 
 def test_lightnings_own_logger_reads_back(tmp_path):
@@ -132,6 +136,12 @@ def test_lightnings_own_logger_reads_back(tmp_path):
 def test_a_comma_that_could_mean_two_things_is_refused(read):
     with pytest.raises(tt.InputError, match=r"line 2: the comma in '1,250'"):
         read("step,loss", '1,"1,250"')
+
+
+def test_a_column_of_text_is_left_out_and_a_word_among_numbers_is_counted(read):
+    with pytest.warns(tt.TallyWarning, match=r"1 cell\(s\) that hold no number, as in 'loss'"):
+        run = read("date,step,loss,lr", "2024-01-01,1,#DIV/0!,0.5", "2024-01-02,2,3.0,0.5")
+    assert table(run) == {1: {"lr": 0.5}, 2: {"loss": 3, "lr": 0.5}}
 
 
 def test_megatrons_iterations_and_validations(read):
@@ -184,6 +194,16 @@ def test_damaged_tensorboard_records_are_counted_and_never_misread(tmp_path):
         assert table(tt.read(file)) == {1: {"loss": 1.5}}
 
 
+@pytest.mark.filterwarnings("ignore::truetally.TallyWarning")
+def test_damaged_events_give_true_figures_or_none(tmp_path):
+    write_events(tmp_path, [("loss", step, step + 0.5) for step in range(6)])
+    (file,) = tmp_path.iterdir()
+    clean = file.read_bytes()
+    for place in range(len(clean)):
+        file.write_bytes(clean[:place] + bytes([clean[place] ^ 0x55]) + clean[place + 1 :])
+        assert all(dict(report) == {"loss": report.step + 0.5} for report in tt.read(tmp_path))
+
+
 def test_values_alone_refuse_an_exact_merge_and_still_derive(read):
     run = read(interval(10, 5, 1), interval(20, 4, 2))
     for merge in (run.total, lambda: run[0].then(run[1])):
@@ -195,6 +215,8 @@ def test_values_alone_refuse_an_exact_merge_and_still_derive(read):
 def test_an_unknown_format_lists_the_known_ones(read):
     with pytest.raises(tt.InputError, match=r"Hugging Face.*Lightning.*fairseq.*TensorBoard"):
         read("Dear diary, the loss went down.")
+    with pytest.raises(tt.InputError, match="none of its rows"):
+        read("Traceback", "    train(model, step, batch)", "KeyboardInterrupt")
 
 
 def test_a_folder_of_several_runs_names_them(tmp_path):

@@ -19,12 +19,12 @@ _ASCII_BLOCKS = "_.,-=+*#"
 
 
 @dataclass(frozen=True)
-class Best:
+class Record:
     value: float
     step: int
 
 
-def best_of(curves: Curves, key: str) -> Best | None:
+def best_of(curves: Curves, key: str) -> Record | None:
     """Return a key's best figure, if its name says which way is better."""
     curve = curves[key]
     lower = is_loss(key) or _LOWER_IS_BETTER.search(key)
@@ -32,7 +32,7 @@ def best_of(curves: Curves, key: str) -> Best | None:
         return None
     values = np.where(np.isfinite(curve.values), curve.values, np.nan)
     index = np.nanargmin(values) if lower else np.nanargmax(values)
-    return Best(curves.figure(key, index), curve.step(index))
+    return Record(curves.figure(key, index), curve.step(index))
 
 
 def figure_text(value: float) -> str:

@@ -1,5 +1,6 @@
 """Finds the log that a folder stands for."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -7,9 +8,11 @@ from pathlib import Path
 from truetally.errors import InputError
 from truetally.runlog.importers import KNOWN, tensorboard
 from truetally.runlog.writer import FILE_NAME
+from truetally.text.files import open_text
 
 _USUAL_NAMES = (FILE_NAME, "trainer_state.json", "metrics.csv")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_GLOBAL_STEP = re.compile(r'"global_step": ?(\d+)')
 _TEXT_LOG = re.compile(r".*\.(log|out)(\.gz)?")
 _DEEPEST = 3
 
@@ -33,11 +36,12 @@ def locate(folder: Path) -> Path:
 def _logs_in(folder: Path, entries: list[Path]) -> list[Path]:
     saved = [(int(match[1]), e) for e in entries if (match := _CHECKPOINT.fullmatch(e.name))]
     places = [folder, *(checkpoint for _, checkpoint in sorted(saved, reverse=True))]
+    if saved and _finished_at(folder) < max(saved)[0]:  # training went on since it last finished
+        places.append(places.pop(0))
     for name in _USUAL_NAMES:
-        # A folder that is trained in again has a stale `trainer_state.json` at its top.
         found = [f for p in places for f in (p / name, p / f"{name}.gz") if os.path.isfile(f)]
         if found:
-            return [max(found[:2], key=os.path.getmtime)]
+            return found[:1]
     if tensorboard.event_files(folder):
         return [folder]
     texts = [entry for entry in entries if _TEXT_LOG.fullmatch(entry.name)]
@@ -45,6 +49,16 @@ def _logs_in(folder: Path, entries: list[Path]) -> list[Path]:
     if folder.name.startswith("nvdlfw_inspect"):
         return texts[:1] if "statistics" in folder.name else []
     return texts
+
+
+def _finished_at(folder: Path) -> float:
+    """Return the step of the `trainer_state.json` at a folder's top, or inf if it does not say."""
+    try:
+        with open_text(folder / "trainer_state.json") as text:
+            step = _GLOBAL_STEP.search(text.read(4096))
+    except InputError:
+        return math.inf
+    return int(step[1]) if step else math.inf
 
 
 def _entries(folder: Path) -> list[Path]:

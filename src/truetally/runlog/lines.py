@@ -110,6 +110,7 @@ def plain(line: str) -> str:
     """
     if "\x1b" in line:
         line = _COLOUR.sub("", line)
+    line = line.replace("\N{NO-BREAK SPACE}", " ")  # from a log that was pasted
     prefix = _RANK.match(line)
     return line[prefix.end() :] if prefix else line
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from truetally.errors import InputError
 from truetally.runlog.folders import locate
-from truetally.runlog.importers import KNOWN, TEXT_FORMATS, tensorboard
+from truetally.runlog.importers import KNOWN, TEXT_FORMATS, format_of, tensorboard
 from truetally.runlog.lines import Lines, is_chatter, plain
 from truetally.runlog.run import OWN_FORMAT, Attempt, Run, Source
 from truetally.runlog.writer import FILE_NAME
@@ -43,18 +43,26 @@ def _parse_text(file: Path) -> tuple[str, list[Attempt]]:
         before: list[int] = []
         for line in lines:
             bare = plain(line)
-            for name, parser in TEXT_FORMATS.items():
-                if parser.recognises(bare):
-                    # Only our log has nothing in it but records.
-                    for number in before if name == OWN_FORMAT else ():
-                        lines.damage.note(number)
-                    lines.put_back(line)
-                    attempts = parser.parse(lines)
-                    lines.damage.warn()
-                    return name, attempts
+            if name := format_of(bare, lines.number):
+                lines.put_back(line)
+                return name, _parse_as(name, lines, before)
             if len(before) < 1000 and not is_chatter(bare):
                 before.append(lines.number)
     if file.name == FILE_NAME and not before and not lines.damage.count:
         return OWN_FORMAT, []  # a run that has not flushed yet
     what = "is not a log in a known format" if before or lines.damage.count else "is empty"
     raise InputError(f"{file} {what}. The known formats are {KNOWN}")
+
+
+def _parse_as(name: str, lines: Lines, before: list[int]) -> list[Attempt]:
+    if name == OWN_FORMAT:  # only our log has nothing in it but records
+        for number in before:
+            lines.damage.note(number)
+    attempts = TEXT_FORMATS[name].parse(lines)
+    if lines.damage.count and name != OWN_FORMAT and not any(a.reports for a in attempts):
+        raise InputError(
+            f"{lines.file} begins like a {name} log, but none of its rows can be read. "
+            f"The known formats are {KNOWN}"
+        )
+    lines.damage.warn()
+    return attempts

@@ -10,8 +10,9 @@ from truetally.analysis.page.thinning import for_json, spread_out
 from truetally.analysis.tensors import Cast, casts_in
 from truetally.errors import printable
 from truetally.runlog.windows import states_of
+from truetally.states import State
 from truetally.states.formats import FORMATS
-from truetally.states.tensor_stats import HIGHEST_EXPONENT, LOWEST_EXPONENT, TensorStats
+from truetally.states.tensor_stats import HIGHEST_EXPONENT, LOWEST_EXPONENT, NamedStats, TensorStats
 
 # For the whole page. Together they come to about 2 MB.
 _CELLS = 150_000
@@ -75,16 +76,17 @@ def _map(curves: Curves, rows: list[Cast], columns: int) -> dict[str, Any]:
 
 
 def _histograms(curves: Curves, runs: int) -> list[dict[str, Any]]:
-    keys = [key for key in curves if key.endswith("/zeros")]
+    readings = (key for key in curves if key.startswith(NUMERICS) or key.endswith("/zeros"))
+    keys = {key.rpartition("/")[0]: key for key in readings}
     if not keys or not curves.run.exact:
         return []
-    names = [key.removesuffix("/zeros") for key in keys[: _HISTOGRAMS // runs]]
-    windows = np.unique(np.concatenate([curves[key].windows for key in keys]))
+    names = list(keys)[: _HISTOGRAMS // runs]
+    windows = np.unique(np.concatenate([curves[keys[name]].windows for name in names]))
     snapshots: dict[str, list[dict[str, Any]]] = {}
     for window in spread_out(windows, min(_MOST_SNAPSHOTS, _HISTOGRAMS // runs // len(names))):
         report = curves.run[int(window)]
         for name, state in states_of(report, names)[0].items():
-            if isinstance(state, TensorStats) and (snapshot := _snapshot(state)):
+            if snapshot := _snapshot(state):
                 snapshots.setdefault(name, []).append({"step": report.step, **snapshot})
     return [
         {"metric": printable(name.removeprefix(NUMERICS)), "snapshots": taken}
@@ -92,8 +94,12 @@ def _histograms(curves: Curves, runs: int) -> list[dict[str, Any]]:
     ]
 
 
-def _snapshot(state: TensorStats) -> dict[str, Any] | None:
+def _snapshot(state: State) -> dict[str, Any] | None:
     try:
+        if isinstance(state, NamedStats):
+            state = max(state.states().values(), key=lambda part: bool(part.target))
+        if not isinstance(state, TensorStats):
+            return None
         lowest, highest = min(state.exponents), max(state.exponents)
         if not LOWEST_EXPONENT <= lowest <= highest <= HIGHEST_EXPONENT:
             return None

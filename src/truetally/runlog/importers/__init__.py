@@ -25,7 +25,18 @@ TEXT_FORMATS: dict[str, TextFormat] = {
     "Lightning": lightning,
 }
 
+# Further down, a line with "step" between commas is more likely a traceback than a CSV's header.
+_LAST_LINE = {"Lightning": 20}
+
 KNOWN = (
     "truetally's tally.jsonl, Hugging Face's trainer_state.json, Lightning's metrics.csv, "
     "fairseq's and Megatron's output, Transformer Engine's statistics log, and TensorBoard events"
 )
+
+
+def format_of(line: str, number: int) -> str | None:
+    """Return the name of the format that the line with this number gives away, if any."""
+    for name, parser in TEXT_FORMATS.items():
+        if number <= _LAST_LINE.get(name, number) and parser.recognises(line):
+            return name
+    return None

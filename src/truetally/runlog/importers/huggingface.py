@@ -23,9 +23,9 @@ def parse(lines: Lines) -> list[Attempt]:
     timeline = Timeline()
     for text in _rows(lines):
         try:
-            fields = json.loads(text)
-            step, row = as_step(fields.pop("step")), dict(_figures(fields))
-        except (ValueError, KeyError, TypeError, RecursionError):
+            row = dict(_figures(json.loads(text)))
+            step = as_step(row.pop("step"))
+        except (ValueError, KeyError, AttributeError, RecursionError):
             step = None
         if step is None:
             lines.skip()

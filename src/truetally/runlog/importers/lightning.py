@@ -2,16 +2,17 @@
 
 import csv
 import re
+from collections import Counter
 from functools import cache
 
-from truetally.errors import InputError
+from truetally.errors import InputError, warn
 from truetally.runlog.importers.timeline import Row, Timeline, as_step, number, renamed, usual_key
 from truetally.runlog.lines import Lines, is_chatter, plain
 from truetally.runlog.run import Attempt
 
 _STEP_COLUMN = re.compile(r'(?:^|([,;\t|])) {0,9}"?step"? {0,9}(?:([,;\t|])|$)', re.IGNORECASE)
 _PROSE = re.compile(r"[{}]|: |\d \|")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:([.,' \u00a0\u202f])\d{3})(?:\1\d{3})*")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:([.,' \u202f])\d{3})(?:\1\d{3})*")
 _BLANKS = frozenset({"", "-", "na", "n/a", "#n/a", "null", "none"})
 _LONG_NUMBER = 10
 
@@ -28,20 +29,32 @@ def parse(lines: Lines) -> list[Attempt]:
     if "step" not in names:
         raise InputError(f"{lines.file}, line {lines.number}: the header has no column 'step'")
     timeline, key_of, last_cell = Timeline(), cache(metric_key), ""
+    numeric: set[str] = set()
+    words: Counter[str] = Counter()
     for line in rows:
         cells = _cells(line, delimiter)
         if line == header or is_chatter(line) or (cells and not any(cells)):
             continue
+        filled = {
+            n: c for n, c in zip(names, cells, strict=False) if n and c.lower() not in _BLANKS
+        }
+        read = {n: _number(c, n == "step", delimiter != ",", lines) for n, c in filled.items()}
+        row = {name: value for name, value in read.items() if value is not None}
+        step = as_step(row.pop("step", None))
+        misfit = len(cells) < len(names) - (names[-1] == "") or any(cells[len(names) :])
         # Floats are written in full, so a much shorter one at the very end has lost digits.
         cut = lines.unfinished and cells and 0 < len(cells[-1]) < _LONG_NUMBER <= len(last_cell)
-        row = None if cut else _row(names, cells, decimal_comma=delimiter != ",", lines=lines)
-        step = None if row is None else as_step(row.pop("step", None))
-        if row is None or step is None:
+        if step is None or misfit or cut:
             lines.skip()
             continue
         last_cell = cells[-1] or last_cell
+        numeric.update(row)
+        words.update(name for name, value in read.items() if value is None)
         if not counts_batches(row):
             timeline.add(step, renamed(row, key_of))
+    if spoiled := [name for name in words if name in numeric]:  # other columns are of text
+        count = sum(words[name] for name in spoiled)
+        warn(f"{lines.file}: skipped {count} cell(s) that hold no number, as in {spoiled[0]!r}")
     return timeline.attempts()
 
 
@@ -80,21 +93,7 @@ def _name(cell: str) -> str:
     return "step" if cell.lower() == "step" else cell
 
 
-def _row(names: list[str], cells: list[str], *, decimal_comma: bool, lines: Lines) -> Row | None:
-    if len(cells) < len(names) - (names[-1] == "") or any(cells[len(names) :]):
-        return None
-    row: Row = {}
-    for name, cell in zip(names, cells, strict=False):
-        if name and cell.lower() not in _BLANKS:
-            value = _number(cell, whole=name == "step", decimal_comma=decimal_comma, lines=lines)
-            if value is not None:
-                row[name] = value
-            elif name == "step" or cell[0].isdigit() or cell[0] == "#":
-                return None
-    return row
-
-
-def _number(cell: str, *, whole: bool, decimal_comma: bool, lines: Lines) -> float | None:
+def _number(cell: str, whole: bool, decimal_comma: bool, lines: Lines) -> float | None:
     cell = cell.replace("\N{MINUS SIGN}", "-")
     grouped = _GROUPED.fullmatch(cell)
     if grouped and (whole or grouped[1] not in ".,"):

@@ -20,7 +20,7 @@ def parse(lines: Lines) -> list[Attempt]:
     timeline = Timeline(lambda key: "nats" if key in ("loss", "valid/loss") else None)
     previous: Row = {}
     for line in lines:
-        if "iteration " not in line and "validation loss at" not in line:
+        if "iteration" not in line and "validation" not in line:
             continue
         line = plain(line).rstrip()
         if start := _ITERATION.search(line):
