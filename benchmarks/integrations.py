@@ -5,7 +5,9 @@ taken with a model that does next to nothing, where there is less noise and cach
 """
 
 import copy
+import ctypes
 import logging
+import platform
 import tempfile
 import threading
 import time
@@ -167,7 +169,16 @@ def measure(run, make_model, vocabulary, windows):
     return np.median(plain, 0).mean(), np.median(tallied - plain, 0).mean()
 
 
+def keep_freed_memory():
+    """Stop glibc handing memory back, which it does for one loop more than for the other."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for option, value in [(trim_threshold, 2**30), (mmap_threshold, 2**25), (arena_max, 1)]:
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def main():
+    keep_freed_memory()
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", tt.TallyWarning)
     logging.disable(logging.WARNING)
