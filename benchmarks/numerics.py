@@ -4,7 +4,9 @@ It runs on the GPU if there is one, and `--cpu` keeps it off. The two peers leav
 and the ranges of blocks and scales, and assume that every element is finite.
 """
 
+import ctypes
 import math
+import platform
 import re
 import sys
 import time
@@ -36,34 +38,43 @@ def by_bits(scaled):
     return (scaled + large) - large
 
 
-def in_torch(x, target, rounded):
-    x = x.float().view(-1, 32) if target == "mxfp8" else x.float()
-    a, scale = x.abs(), 1.0
+def count_plainly(mask):
+    return mask.sum(1)
+
+
+def count_in_floats(mask):
+    """The compiler vectorises this, which makes its kernel several times quicker."""
+    return torch.where(mask, 1.0, 0.0).sum(1)
+
+
+def in_torch(x, target, rounded, count):
+    x = x.float().view(-1, 2048)
+    a = scaled = x.abs()
     if target == "mxfp8":
-        biased = ((a.amax(1, keepdim=True).view(torch.int32) + 0x1FFFFF >> 23) - 8).clamp(min=0)
-        scale = (254 - biased << 23).view(torch.float32)
-    scaled = a * scale
+        blocks = a.view(-1, 64, 32)
+        biased = ((blocks.amax(2, keepdim=True).view(torch.int32) + 0x1FFFFF >> 23) - 8).clamp(
+            min=0
+        )
+        scale = (254 - biased << 23).view(torch.float32).expand_as(blocks).reshape(x.shape)
+        scaled = a * scale
     codes = rounded(scaled)
-    return (
-        ((codes / scale - a) ** 2).sum(),
-        ((codes == 0) & (a > 0)).sum(),
-        (scaled > 464).sum(),
-        ((codes > 0) & (codes < 2**-6)).sum(),
-        *((a == 0).sum(), x.isnan().sum(), x.isinf().sum()),
-        *(x.min(), x.max(), torch.where(a > 0, a, math.inf).min()),
-        *(x.sum(), a.sum(), (x * x).sum()),
-    )
+    back = codes / scale if target == "mxfp8" else codes
+    masks = (codes == 0, a == 0, scaled > 464, codes < 2**-6, x != x, a == math.inf)
+    sums = [((back - a) ** 2).sum(1), *map(count, masks), x.sum(1), a.sum(1), (x * x).sum(1)]
+    ends = [x.amin(1).amin(), x.amax(1).amax(), torch.where(a > 0, a, math.inf).amin(1).amin()]
+    return [rows.double().sum() for rows in sums] + ends
 
 
 def peers(x, target):
     """Return the eager and the compiled version, once they are seen to agree with ours."""
     torch.compiler.reset()
-    eager = partial(in_torch, target=target, rounded=by_dtype)
-    compiled = partial(torch.compile(in_torch, dynamic=False), target=target, rounded=by_bits)
+    eager = partial(in_torch, target=target, rounded=by_dtype, count=count_plainly)
+    fused = torch.compile(in_torch, dynamic=False)
+    compiled = partial(fused, target=target, rounded=by_bits, count=count_in_floats)
     ours = measure(x, target)
     for peer in (eager, compiled):
-        error, underflows, *_ = peer(x)
-        assert underflows == ours.underflows and math.isclose(error, ours.error, rel_tol=1e-2)
+        error, flushed, zeros, *_ = peer(x)
+        assert flushed - zeros == ours.underflows and math.isclose(error, ours.error, rel_tol=1e-2)
     return eager, compiled
 
 
@@ -82,7 +93,8 @@ def repeated(function, times):
 def against_sum(x, target):
     times = max(1, (1 << 20) // x.numel())
     calls = {"sum": x.sum, "ours": partial(measure, x, target)}
-    took = medians({name: repeated(call, times) for name, call in calls.items()})
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    took = medians({name: repeated(call, times) for name, call in calls.items()}, 5, clock)
     return f"{took['ours'] / times * 1e3:.3g} ms, {took['ours'] / took['sum']:.1f}×"
 
 
@@ -90,6 +102,7 @@ def extra_mebibytes(x, target):
     def status(field):
         return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
+    ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier would be used again, unseen
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = status("VmRSS")
     measure(x, target)
@@ -125,7 +138,7 @@ def on_cpu():
     header = ["dtype", "target", "4k", "256k", "16M", "16M, two threads"]
     print_table("Time, and time against sum", header, rows)
 
-    if sys.platform == "linux":
+    if platform.libc_ver()[0] == "glibc":
         tensors = [sample(size, torch.bfloat16) for size in (LARGE // 4, LARGE * 4)]
         targets = ["e4m3", "mxfp8", MX(axis=0), NVFP4(square=True)]
         rows = [[label(None, t)[1], *(extra_mebibytes(x, t) for x in tensors)] for t in targets]

@@ -54,6 +54,7 @@ def test_each_target_matches_the_reference(target):
 
 def test_ragged_squares_and_every_short_float_match_the_reference():
     assert_matches_reference(awkward(75, 500)["ragged"].cuda(), NVFP4(square=True))
+    assert_matches_reference(torch.tensor(0.3).cuda(), "mxfp8")
     for dtype in (torch.bfloat16, torch.float16):
         for format in FORMATS:
             assert_matches_reference(every_value(dtype).cuda(), format, scale=0.3)

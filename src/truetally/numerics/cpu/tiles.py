@@ -187,8 +187,10 @@ def _caster(divides):
     @part
     def cast_lanes(values, scale, inverse, limits):
         magnitudes = v.as_floats(_magnitude(values))
-        scaled = magnitudes * scale
-        codes = _nearest(v.minimum(scaled, v.floats(limits[0])), limits[1], limits[3])
+        # Magnitudes order as their bits do, and more of a core's units can compare integers.
+        scaled = v.as_bits(magnitudes * scale)
+        held = v.as_floats(v.minimum(scaled, v.words(bits_of(limits[0]))))
+        codes = _nearest(held, limits[1], limits[3])
         return scaled, codes, (codes / scale if divides else codes * inverse) - magnitudes
 
     @part
@@ -197,7 +199,8 @@ def _caster(divides):
         subnormal. Meanwhile, fetch the next tile, whose address is `ahead`.
         """
         zero, normal = v.floats(0), v.floats(limits[1])
-        error, top, flushed, small = v.doubles(0), zero, v.words(0), v.words(0)
+        error, none = v.doubles(0), v.words(0)
+        top = flushed = small = none
         for run in range(0, count, RUN // 2):
             run_error = zero
             for i in range(run, min(run + RUN // 2, count), 2 * LANES):
@@ -207,11 +210,12 @@ def _caster(divides):
                 a, p, miss_a = cast_lanes(v.load(tile, i), scale, inverse, limits)
                 b, q, miss_b = cast_lanes(v.load(tile, i + LANES), scale, inverse, limits)
                 top = v.maximum(top, v.maximum(a, b))
-                flushed = flushed - (v.equal(p, zero) + v.equal(q, zero))
+                flushed = flushed - (v.equal(v.as_bits(p), none) + v.equal(v.as_bits(q), none))
                 small = small - (v.below(p, normal) + v.below(q, normal))
                 run_error = run_error + v.multiply_add(miss_a, miss_a, miss_b * miss_b)
             error = error + v.widen(run_error)
-        return v.total(error), v.largest(top), np.int64(v.total(flushed)), np.int64(v.total(small))
+        counts = np.int64(v.total(flushed)), np.int64(v.total(small))
+        return v.total(error), v.largest(v.as_floats(top)), counts[0], counts[1]
 
     return cast
 
