@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint bench scorecard gpu clean
+.PHONY: demo test lint bench scorecard gpu wheel clean
 
 demo: .venv/.installed
 	$(BIN)/truetally demo
@@ -29,8 +29,11 @@ gpu:
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -m gpu tests/gpu tests/recipes
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m truetally demo
 
+wheel: .venv/.installed
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+
 clean:
-	rm -rf .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
+	rm -rf dist .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
 
 # torch goes in first and alone, so that nothing else chooses its version.
 .venv/.installed: pyproject.toml constraints.txt
