@@ -154,6 +154,10 @@ SOUND = {
     },
     "a pause for each checkpoint": {"wps": lambda s, _: 100 if s % 100 == 0 else 1000},
     "a perplexity beyond float64": {"ppl": lambda s, _: math.inf if s == 10 else 5.0},
+    "underflow of values that carry no signal": {
+        "numerics__out__gradient__underflow_pct": lambda s, _: s / 100,
+        "numerics__out__gradient__snr_db": lambda *_: 30.0,
+    },
     "four-bit values": {"numerics__fc__weight__nvfp4__underflow_pct": lambda *_: 12.0},
 }
 

@@ -60,7 +60,9 @@ def _judge(curves: Curves, cast: Cast) -> tuple[Finding, float, str] | None:
     snr = curves.first(f"{cast.metric}/snr_db")
     if cast.measure == "underflow" and snr is not None and len(snr.finite) and percent < 50:
         clarity = snr.finite.values.min()
-        if clarity >= _CLEAR_SIGNAL_DB and percent < 2 * max(curve.values[:3].max(), limit):
+        # A softmax's gradient loses more and more as the model grows sure, and comes to no harm.
+        modest = percent < max(30, 2 * curve.values[:3].max())
+        if clarity >= _CLEAR_SIGNAL_DB and modest:
             severity = "info"
             advice = f"They are small: the signal stays {clarity:.0f} dB above the error."
     finding = Finding(cast.measure, cast.key, curve.step(start), severity, evidence, advice)

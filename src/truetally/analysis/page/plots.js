@@ -60,7 +60,10 @@ const watcher = new IntersectionObserver(
 );
 
 function paint(boxes = near) {
-  for (const box of boxes) if (box.clientWidth && stale.delete(box)) painters.get(box)();
+  for (const box of boxes) {
+    const isShown = box.clientWidth && !box.closest("details:not([open])");
+    if (isShown && stale.delete(box)) painters.get(box)();
+  }
 }
 
 function whenNear(box, painter) {
