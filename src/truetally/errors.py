@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from typing import TextIO
 
 
 class TallyWarning(UserWarning):
@@ -39,6 +40,12 @@ def show_warnings_plainly() -> None:
             show_other(message, category, *where)  # type: ignore[arg-type]
 
     warnings.showwarning = show  # type: ignore[assignment]
+
+
+def printable_on(stream: TextIO, text: str) -> str:
+    """Return `printable(text)`, with what the stream's encoding lacks spelled out too."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def printable(text: str) -> str:

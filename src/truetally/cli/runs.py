@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from truetally.analysis.finding import counted
-from truetally.errors import InputError, printable
+from truetally.errors import InputError, printable_on
 from truetally.runlog import Run
 
 
@@ -41,9 +41,8 @@ def describe(run: Run) -> str:
 
 def say(*lines: str) -> None:
     """Print lines so that they can neither steer the terminal nor fail to be encoded."""
-    encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(printable_on(sys.stdout, line), flush=True)
 
 
 def refuse_to_overwrite(output: Path, runs: Iterable[Run]) -> None:

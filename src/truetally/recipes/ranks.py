@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from truetally.kernels import thread_count
+
 Item = TypeVar("Item")
 
 # The recipes' matrices are small: beyond this, threads spend their time waiting for each other.
@@ -68,7 +70,7 @@ def join(
 ) -> Iterator[Rank]:
     """Take a device and a share of the cores, and meet the other ranks at `rendezvous`."""
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(_count_cores() // local_size or 1, MOST_THREADS))
+        torch.set_num_threads(min(thread_count() // local_size or 1, MOST_THREADS))
     gpus = count_gpus(cpu)
     device = torch.device("cuda", local_index % gpus) if gpus else torch.device("cpu")
     if gpus:
@@ -86,9 +88,3 @@ def join(
     # Not after a failure: shutting a group down can wait for peers that are stuck in a collective.
     if rendezvous is not None:
         dist.destroy_process_group()
-
-
-def _count_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

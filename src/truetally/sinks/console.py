@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal, TextIO
 
-from truetally.errors import printable
+from truetally.errors import printable_on
 from truetally.report import Report
 from truetally.sinks.fairseq_lines import fairseq_lines
 from truetally.sinks.sink import Sink
@@ -63,8 +63,7 @@ class Console(Sink):
     def print(self, text: str) -> None:
         """Print one line without breaking the progress bar."""
         stream = self._stream or sys.stdout
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        line = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        line = printable_on(stream, text)
         if self._bar is None:
             stream.write(line + "\n")
         else:
