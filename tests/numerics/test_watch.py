@@ -6,13 +6,14 @@ from functools import partial
 
 import pytest
 import torch
+from devices import Remote, on_cpu, remote
 from numerics.samples import assert_agree
 from ranks import on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import truetally as tt
-from truetally.numerics import MX, NVFP4, measure, watch
+from truetally.numerics import MX, NVFP4, measure, measurement, reference, watch
 from truetally.numerics.watching.nonfinite import Sentinel, _Suspects
 
 TENSORS = ("activation", "weight", "output", "gradient", "dgrad", "wgrad")
@@ -264,6 +265,28 @@ def test_suspects_that_wait_on_a_device_settle_to_the_first(first):
         tally.add("first", _Suspects(sentinel._found, None, (((step, 0, 0), pair),)))
     with pytest.warns(tt.TallyWarning, match=f"at step {first}$"):
         assert tally.flush(1)["first/fc/output"] == first
+
+
+def test_a_device_is_not_read_before_the_flush(monkeypatch):
+    options = {"tensors": ["activation", "output"], "target": ["fp8_delayed_scaling", "nvfp4"]}
+
+    def run(place):
+        model, tally = Block(), tt.Tally(sinks=[])
+        with watch(model, tally, **options) as watcher:
+            for x in batch(3).detach():
+                model(place(x))
+                watcher.step()
+        return tally
+
+    expected = run(on_cpu).flush(3).states
+    monkeypatch.setattr(measurement, "_kernel_for", lambda _: reference.scan)
+    before = Remote.transfers
+    tally = run(remote)
+    assert Remote.transfers == before
+    found = tally.flush(3).states
+    assert Remote.transfers > before
+    for key, state in expected.items():
+        assert_agree(found[key], state, key)
 
 
 def on_two_ranks(rank):

@@ -24,6 +24,8 @@ BINS = HIGHEST_EXPONENT - LOWEST_EXPONENT + 1
 WIDTH = EXPONENTS + BINS
 
 _FOLD_AT = 32
+# A waiting record can keep the allocator from using a piece's freed copy again.
+_PIECES_AT_ONCE = 8
 
 
 def empty(device: torch.device) -> Tensor:
@@ -38,7 +40,7 @@ def fold(records: Iterable[Tensor]) -> Tensor | None:
     waiting: list[Tensor] = []
     for record in records:
         waiting.append(record)
-        if len(waiting) == _FOLD_AT:
+        if len(waiting) == _PIECES_AT_ONCE:
             waiting = [_merged(waiting)]
     return _merged(waiting) if waiting else None
 
