@@ -39,7 +39,10 @@ def in_memory_order(x: Tensor) -> Tensor:
     return x.view(-1) if x.is_contiguous() else x
 
 
-def in_any_order(x: Tensor) -> Iterator[Tensor]:
-    """Yield views that hold each element once."""
+def extremes(x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the minimum and maximum of each piece. A tensor that needs no copy is one piece."""
     x = in_memory_order(x)
-    return (x[index] for index in indices(x.shape, limit_for(x)))
+    limit = x.numel() if x.is_contiguous() and x.itemsize > 1 else limit_for(x)
+    for index in indices(x.shape, limit):
+        low, high = (x[index].float() if x.itemsize == 1 else x[index]).aminmax()
+        yield low, high

@@ -13,8 +13,7 @@ _SMALLEST_NVFP4_SCALE = 2.0**-117
 def amax(x: Tensor) -> Tensor:
     """Return the largest magnitude: 0 for no elements, and not finite if any is not."""
     peak = None
-    for piece in pieces.in_any_order(x):
-        low, high = torch.aminmax(piece.float() if piece.itemsize == 1 else piece)
+    for low, high in pieces.extremes(x):
         own = torch.maximum(high, -low)
         peak = own if peak is None else torch.maximum(peak, own)
     return x.new_zeros((), dtype=torch.float32) if peak is None else peak.float()

@@ -27,8 +27,7 @@ def witness(x: Tensor, record: Tensor | None) -> Tensor:
     if record is not None:
         return record[records.NANS : records.INFS + 1]
     # Zero times an extreme is NaN if that is not finite, and needs no copy of the tensor.
-    ends = (torch.aminmax(p.float() if p.itemsize == 1 else p) for p in pieces.in_any_order(x))
-    pairs = [torch.stack(list(pair)).double() * 0 for pair in ends]
+    pairs = [torch.stack(pair).double() * 0 for pair in pieces.extremes(x)]
     return sum(pairs[1:], pairs[0]) if pairs else x.new_zeros(2, dtype=torch.float64)
 
 
