@@ -1,5 +1,6 @@
 """The environment of every test and doctest, and of the processes that they start."""
 
+import importlib.util
 import os
 import sys
 
@@ -17,3 +18,6 @@ os.environ.update(
     WANDB_X_DISABLE_META="true",
     WANDB_X_DISABLE_MACHINE_INFO="true",
 )
+
+# Looking for doctests imports each module, and these need Triton.
+collect_ignore = [] if importlib.util.find_spec("triton") else ["src/truetally/numerics/gpu"]

@@ -1,6 +1,11 @@
 """Stand-ins that let a machine without a GPU run the code paths for one, and a clock to set."""
 
+import pytest
 import torch
+
+needs_fsdp_on_cpu = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on a CPU"
+)
 
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 _SIZED_BY_DATA = {"nonzero", "masked_select", "unique", "bincount"}

@@ -1,5 +1,6 @@
 """Awkward tensors, and the check that holds a kernel to the reference. The GPU tests share them."""
 
+import importlib.util
 import math
 
 import pytest
@@ -90,3 +91,8 @@ def assert_matches_reference(x, target, scanner=None, scale=1.0, note=""):
         return records.settle(scan(x, cast, scanner).cpu().numpy(), "cast" if target else "")
 
     assert_agree(state(x, scanner), state(x.cpu(), reference.scan), f"{note} {name_of(target)}")
+
+
+needs_torchao = pytest.mark.skipif(
+    not importlib.util.find_spec("torchao"), reason="needs torchao, which needs a recent torch"
+)

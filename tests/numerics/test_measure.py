@@ -11,7 +11,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from numerics.samples import TARGETS, assert_agree, assert_matches_reference, awkward, name_of
+from numerics.samples import (
+    TARGETS,
+    assert_agree,
+    assert_matches_reference,
+    awkward,
+    name_of,
+    needs_torchao,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import truetally as tt
@@ -272,6 +279,7 @@ def test_code_0x80_is_a_zero_or_a_nan_by_format():
     assert (spoiled.underflows, spoiled.overflows, spoiled.read()["mse"]) == (0, 1, math.inf)
 
 
+@needs_torchao
 def test_compare_takes_torchao_tensors():
     from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
     from torchao.float8.float8_training_tensor import LinearMMConfig

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from numerics.samples import every_value
+from numerics.samples import every_value, needs_torchao
 
 from truetally.numerics import (
     FORMATS,
@@ -104,6 +104,7 @@ def matrix(request):
 
 @pytest.mark.parametrize("rule", ["ceil", "floor"])
 @pytest.mark.parametrize("format", ["e4m3", "e5m2", "e3m2", "e2m3", "e2m1"])
+@needs_torchao
 def test_mx_equals_torchao(matrix, format, rule):
     from torchao.prototype.mx_formats.mx_tensor import MXTensor, ScaleCalculationMode
 
@@ -128,6 +129,7 @@ def test_only_the_floor_rule_clips():
     assert measure(x, MX(rule="floor")).clipped / len(x) == pytest.approx(0.009, abs=0.001)
 
 
+@needs_torchao
 def test_nvfp4_equals_torchao(matrix):
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
@@ -146,6 +148,7 @@ def in_e4m3(x, scale):
     return (x.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() / scale
 
 
+@needs_torchao
 def test_current_scaling_equals_torchao(matrix):
     from torchao.float8.float8_utils import tensor_to_scale
 

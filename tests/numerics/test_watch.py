@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from devices import Remote, on_cpu, remote
+from devices import Remote, needs_fsdp_on_cpu, on_cpu, remote
 from numerics.samples import assert_agree
 from ranks import on_ranks
 from torch import nn
@@ -321,6 +321,7 @@ def on_two_ranks(rank):
     return found
 
 
+@needs_fsdp_on_cpu
 def test_any_way_of_sharing_the_work_gives_one_process_statistics():
     first, second = on_ranks(2, on_two_ranks)
     assert first == second

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from devices import needs_fsdp_on_cpu
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -117,9 +118,14 @@ def train_sharded(rank, shape):
     return report["loss/weight"]
 
 
-@pytest.mark.parametrize("shape", [(3, 1), (1, 2), (2, 2)], ids=["fsdp2", "tp", "fsdp2+tp"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param((3, 1), id="fsdp2", marks=needs_fsdp_on_cpu),
+        pytest.param((1, 2), id="tp"),
+        pytest.param((2, 2), id="fsdp2+tp", marks=needs_fsdp_on_cpu),
+    ],
+)
 def test_a_sharded_model_gives_the_single_process_figures(shape):
-    if shape[0] > 1 and not hasattr(torch.cpu.Stream, "record_event"):
-        pytest.skip("FSDP2 does not run on a CPU in this version of torch")
     ranks = shape[0] * shape[1]
     assert on_ranks(ranks, train_sharded, shape) == [22] * ranks

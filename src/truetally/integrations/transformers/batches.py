@@ -29,18 +29,19 @@ def find_padding(loader: Any, batch: Inputs, shard: int, shards: int) -> Padding
         return None
     if isinstance(loader.dataset, IterableDatasetShard):
         return Padding(None, "an IterableDataset needs dispatch_batches=True")
-    if loader.remainder <= 0:
-        return None
-    rows = find_batch_size(batch)  # type: ignore[no-untyped-call]
     if isinstance(loader, DataLoaderShard):
-        if not _pads(loader.batch_sampler):
-            return None
-        size = loader.total_batch_size // shards
+        # Not `loader.remainder`, which before Accelerate 1.16 is wrong in a resumed epoch.
+        together = _padded_to(loader.batch_sampler)
+        remainder = together and loader.total_dataset_length % together
+        size = together // shards
     elif isinstance(loader, DataLoaderDispatcher) and loader.remainder % shards:
-        size = rows
+        remainder = loader.remainder
+        size = find_batch_size(batch)  # type: ignore[no-untyped-call]
     else:
         return None
-    real = loader.remainder - shard * size
+    if remainder <= 0:
+        return None
+    real = remainder - shard * size
     if real >= size:
         return Padding(None)
     if real > 0 and not _has_rows(batch, size):
@@ -65,12 +66,14 @@ def record_tokens(tally: Tally, batch: Inputs, rows: int | None) -> None:
     tally.rate("padded_tokens", ids.numel())
 
 
-def _pads(sampler: Any) -> bool:
+def _padded_to(sampler: Any) -> int:
+    """Return the samples that all ranks' last batches are filled up to, or 0 if they are not."""
     while sampler is not None and not hasattr(sampler, "even_batches"):
         sampler = getattr(sampler, "batch_sampler", None)  # a resume wraps it
-    if sampler is None:
-        return False
-    return bool(sampler.even_batches and sampler.num_processes > 1 and not sampler.drop_last)
+    if sampler is None or not sampler.even_batches or sampler.drop_last or not sampler.batch_size:
+        return 0
+    shards = sampler.num_processes
+    return int(sampler.batch_size * (1 if sampler.split_batches else shards)) if shards > 1 else 0
 
 
 def _first_rows(value: Any, rows: int) -> Any:
