@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from truetally.recipes.ranks import Rank
 
 RANKS = 2
-UPDATES = 600
+UPDATES = 400
 TRAINING_PAIRS = 20_000
 VALIDATION_PAIRS = 301  # odd, so that the ranks' shares are unequal
 CORPUS_FOLDER = "generated-corpus"
