@@ -7,6 +7,7 @@ taken with a model that does next to nothing, where there is less noise and cach
 import copy
 import ctypes
 import logging
+import os
 import platform
 import tempfile
 import threading
@@ -179,6 +180,8 @@ def keep_freed_memory():
 
 def main():
     keep_freed_memory()
+    if hasattr(os, "sched_setaffinity"):  # or each loop keeps a core, and cores differ in speed
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", tt.TallyWarning)
     logging.disable(logging.WARNING)
@@ -189,8 +192,8 @@ def main():
         ("a Tally under Accelerate", in_accelerate),
         ("`Summed`, against the bare metric", with_torchmetrics),
     ]:
-        step, added = measure(run, small_llama, 1024, windows=10)
-        _, alone = measure(run, Trivial, 2, windows=30)
+        step, added = measure(run, small_llama, 1024, windows=15)
+        _, alone = measure(run, Trivial, 2, windows=20)
         cells = f"{step * 1e3:.1f} ms", f"{added * 1e6:.0f} µs", f"{added / step:.1%}"
         rows.append((name, *cells, f"{alone * 1e6:.0f} µs", f"{alone / step:.1%}"))
     size = small_llama().num_parameters()
