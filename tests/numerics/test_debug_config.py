@@ -1,10 +1,14 @@
 """Transformer Engine's debug files."""
 
+import copy
+import itertools
 import math
 from collections import OrderedDict
 
 import pytest
 import torch
+import yaml
+from fuzzing import places
 from torch import nn
 
 import truetally as tt
@@ -191,3 +195,43 @@ def test_a_mistake_is_an_error_that_names_it(tmp_path, old, new, cause):
     (tmp_path / "debug.yaml").write_text(LOGGING.replace(old, new))
     with pytest.raises(tt.InputError, match=f"debug.yaml.*{cause}"):
         watch(mlp(), tt.Tally(sinks=[]), config=tmp_path / "debug.yaml")
+
+
+JUNK = [None, True, -1, 0, 2**70, 0.5, math.nan, "", "x", "(", [], [[]], [None], [{}], {}, {1: 2}]
+JUNK += [[[1, "x"]], [["a", "b"]], {"tensor": []}, [{"tensor": {}}], "weight", "FP8E4M3", ["mse"]]
+
+
+@pytest.mark.filterwarnings("ignore::truetally.TallyWarning")
+def test_any_config_is_refused_by_name_or_accepted():
+    casts = {"FakeQuant": {"gemms": ["fprop"], "tensors": ["weight"], "quant_format": "FP8E4M3"}}
+    valid = yaml.safe_load(LOGGING) | {"casts": {"layers": {"layer_types": ["fc"]}, **casts}}
+    model, refused = nn.Sequential(OrderedDict(fc1=nn.Linear(4, 4))), 0
+    count = len(list(places(valid)))
+    for index, junk in itertools.product(range(count), JUNK):
+        config = copy.deepcopy(valid)
+        node, key = list(places(config))[index]
+        node[key] = junk
+        try:
+            watch(model, tt.Tally(sinks=[]), config=config).remove()
+        except tt.InputError:
+            refused += 1
+    assert 0 < refused < count * len(JUNK)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"\xff\xfe\x00",
+        b"a: 2026-13-45",
+        b"a: !!int x",
+        b"[" * 2000,
+        b"a: &a [*a]",
+        b"a0: &a0 x\n"
+        + b"".join(b"a%d: &a%d [*a%d, *a%d]\n" % (n + 1, n + 1, n, n) for n in range(60)),
+    ],
+    ids=["bytes", "date", "tag", "deep", "cycle", "aliases"],
+)
+def test_hostile_yaml_is_refused(tmp_path, text):
+    (tmp_path / "debug.yaml").write_bytes(text)
+    with pytest.raises(tt.InputError, match=r"not valid YAML|expands to"):
+        watch(nn.Linear(2, 2), tt.Tally(sinks=[]), config=tmp_path / "debug.yaml")

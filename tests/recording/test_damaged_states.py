@@ -6,6 +6,7 @@ import warnings
 import zlib
 
 import pytest
+from fuzzing import places
 
 import truetally as tt
 
@@ -22,13 +23,6 @@ def record(tally):
         tally.max("max", 1)
         tally.distribution("lengths", [1, 2, 300])
         tally.add("bleu", tt.text.bleu(["a b"], ["a b"]))
-
-
-def places(node):
-    if isinstance(node, dict | list):
-        for key in list(node) if isinstance(node, dict) else range(len(node)):
-            yield node, key
-            yield from places(node[key])
 
 
 def test_a_state_with_junk_behind_a_valid_checksum():

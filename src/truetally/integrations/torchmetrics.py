@@ -11,6 +11,7 @@ from torch import Tensor
 
 from truetally.errors import missing_extra
 from truetally.recording.deferred import Deferred
+from truetally.recording.device.transfer import widen
 from truetally.states import State, Undefined
 from truetally.states.state import Readings
 
@@ -59,7 +60,7 @@ class Summed:
             setattr(metric, name, _zeros_like(default, device))
         metric.update(*args, **kwargs)
         sums = {name: torch.as_tensor(getattr(metric, name)).detach() for name in metric._defaults}
-        return _Sums(self._signature, {name: _widen(part) for name, part in sums.items()})
+        return _Sums(self._signature, {name: widen(part) for name, part in sums.items()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A spawned rank unpickles the module that holds this, and must learn the metric too.
@@ -152,13 +153,7 @@ def _describe(value: Any) -> Any:
 
 
 def _zeros_like(default: Any, device: torch.device) -> Tensor:
-    return _widen(torch.zeros_like(default, device=device))
-
-
-def _widen(tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point():
-        return tensor.long()
-    return tensor.float() if tensor.is_mps else tensor.double()
+    return widen(torch.zeros_like(default, device=device))
 
 
 def _tuples(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 from truetally.states.undefined import Undefined
 
@@ -25,10 +26,17 @@ def add_up(terms: Sequence[float]) -> tuple[float, float]:
         return sum(map(as_float, terms)), 0
 
 
+def two_sum(a: Any, b: Any) -> tuple[Any, Any]:
+    """Return `a + b`, and exactly what rounding dropped from it (Knuth). Arrays work too."""
+    rough = a + b
+    arrived = rough - a
+    return rough, (a - (rough - arrived)) + (b - arrived)
+
+
 def add_pairs(a: float, a_carry: float, b: float, b_carry: float) -> tuple[float, float]:
     """Add two results of `add_up`."""
     if type(a) is float and type(b) is float:
-        # Knuth's two-sum finds exactly what rounding drops from `rough`.
+        # `two_sum`, spelled out because a flush does this twice for every key.
         rough = a + b
         arrived = rough - a
         lost = (a - (rough - arrived)) + (b - arrived) + (a_carry + b_carry)

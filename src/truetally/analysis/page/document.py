@@ -1,4 +1,4 @@
-"""Puts the page together. Findings are plain HTML, and `page.js` draws the charts."""
+"""Puts the page together. Findings are plain HTML, and the scripts beside it draw charts."""
 
 import html
 import json

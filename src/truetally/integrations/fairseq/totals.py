@@ -9,6 +9,7 @@ import numpy as np
 from truetally.recording.buffer import FOLD_AT
 from truetally.recording.operands import is_tensor, operand, scalar, shape_of
 from truetally.states import Sum
+from truetally.states.arithmetic import two_sum
 
 NUMBERS = (float, int)
 
@@ -119,7 +120,5 @@ class Total:
     def _add_array(self, lane: Hashable, term: Any) -> None:
         earlier, carry = self._arrays.get(lane, (0, 0))
         with np.errstate(all="ignore"):
-            # Knuth's two-sum finds exactly what rounding drops from `rough`.
-            rough = earlier + term
-            arrived = rough - earlier
-            self._arrays[lane] = rough, carry + ((earlier - (rough - arrived)) + (term - arrived))
+            rough, lost = two_sum(earlier, term)
+            self._arrays[lane] = rough, carry + lost

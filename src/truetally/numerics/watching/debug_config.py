@@ -22,6 +22,7 @@ from truetally.numerics.watching.probes import Probe
 from truetally.numerics.watching.products import PRODUCTS, Products, is_linear
 from truetally.numerics.watching.taps import TENSORS
 
+_MOST_VALUES = 1_000_000
 _LOGGING = ("LogTensorStats", "LogFp8TensorStats", "LogNvfp4TensorStats")
 _QUANTISING = ("FakeQuant", "PerTensorScaling")
 _FOREIGN = (
@@ -92,11 +93,19 @@ def _load(path: str) -> Any:
 
     try:
         with open(path, "rb") as file:
-            return yaml.safe_load(file)
+            sections = yaml.safe_load(file)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except Exception as error:  # besides its own errors, it lets those of `int` and `date` through
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    # Aliases let a few lines stand for billions of values, or for a list that holds itself.
+    values = [sections]
+    for value in values:
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+        if len(values) > _MOST_VALUES:
+            raise InputError(f"{path} expands to more than {_MOST_VALUES:,} values")
+    return sections
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from truetally.recording.host import NEGATIVE_WEIGHT, stray_id, unwrap
 from truetally.recording.operands import Batch, is_integer
 from truetally.recording.partials import Groups
 from truetally.states import Invalid, Mean, State, Sum
-from truetally.states.arithmetic import add_up
+from truetally.states.arithmetic import add_up, two_sum
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,7 @@ class Totals(Deferred):
         return self.floats.device, self.integer
 
     def then(self, later: "Totals") -> "Totals":
-        # Knuth's two-sum: `lost` is exactly what rounding drops from `floats`.
-        floats = self.floats + later.floats
-        arrived = floats - self.floats
-        lost = (self.floats - (floats - arrived)) + (later.floats - arrived)
+        floats, lost = two_sum(self.floats, later.floats)
         carries = self.carries + later.carries + lost
         return replace(self, floats=floats, carries=carries, ints=self.ints + later.ints)
 
