@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from typing_extensions import Self
-
 from truetally.errors import warn
 from truetally.recording import Tally
 from truetally.report import Report
@@ -115,10 +113,7 @@ class HostedTally(Tally):
             self._told.add(message)
             warn(message)
 
-    # Models are copied for averaging and pickled whole, and a Tally holds locks and a log.
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
+    # Trainers pickle models whole, and a Tally holds locks and a log.
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(HostedTally, None, ()), ()
 

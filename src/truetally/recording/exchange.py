@@ -5,6 +5,7 @@ import sys
 import uuid
 from collections.abc import Sequence
 from datetime import timedelta
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from truetally.errors import ExchangeError
@@ -16,6 +17,12 @@ if TYPE_CHECKING:
 _LENGTH = struct.Struct("<Q")
 _FIRST_CAPACITY = 4096
 _PLAUSIBLE_BYTES = 1 << 34
+
+
+def joined_distributed() -> ModuleType | None:
+    """Return `torch.distributed` if this process has joined a group, without importing torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
 
 
 class Channel:
@@ -141,8 +148,8 @@ class Exchange(Channel):
         ]
 
     def _locate(self) -> tuple[int, int] | None:
-        dist = sys.modules.get("torch.distributed") if self._distributed else None
-        if dist is not None and dist.is_available() and dist.is_initialized():
+        dist = joined_distributed() if self._distributed else None
+        if dist is not None:
             if dist.get_rank(self._group) < 0:
                 raise ValueError("this rank is not in the group that was given to the Tally")
             self._place = dist.get_rank(self._group), dist.get_world_size(self._group)

@@ -1,10 +1,11 @@
 """Works out which ranks hold the same data, from a device mesh or a DTensor's placements."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from truetally.recording.exchange import joined_distributed
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -78,8 +79,8 @@ class Layout:
 
 def set_apart(replicas: str, tag: object) -> str:
     """Rename a set of replicas, so that its states merge with untagged ones as a peer's would."""
-    dist = sys.modules.get("torch.distributed")
-    rank = dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else 0
+    dist = joined_distributed()
+    rank = dist.get_rank() if dist else 0
     return f"{replicas or f'{rank}-{rank}'}#{tag}"
 
 

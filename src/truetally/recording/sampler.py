@@ -1,8 +1,9 @@
 """Splits a data set among ranks without padding it."""
 
 import random
-import sys
 from collections.abc import Iterator, Sized
+
+from truetally.recording.exchange import joined_distributed
 
 
 class ExactSampler:
@@ -27,14 +28,13 @@ class ExactSampler:
     ) -> None:
         if not isinstance(dataset, Sized):
             raise TypeError(f"ExactSampler needs a data set with a length, not {type(dataset)}")
-        dist = sys.modules.get("torch.distributed")
-        joined = dist is not None and dist.is_available() and dist.is_initialized()
+        dist = joined_distributed()
         if world_size is None:
-            world_size = dist.get_world_size() if dist and joined else 1
-        if rank is None and not joined and world_size > 1:
+            world_size = dist.get_world_size() if dist else 1
+        if rank is None and not dist and world_size > 1:
             raise ValueError("pass rank= too: torch.distributed is not initialised")
         if rank is None:
-            rank = dist.get_rank() if dist and joined else 0
+            rank = dist.get_rank() if dist else 0
         if not 0 <= rank < world_size:
             raise ValueError(f"rank {rank} is not among the {world_size} ranks of the world")
         self.dataset = dataset
