@@ -2,6 +2,16 @@ import os
 from pathlib import Path
 
 import pytest
+import stand_in
+
+# Autograd counts devices at its first pass, so this cannot wait for a test that wants one.
+stand_in.load()
+
+
+@pytest.fixture(autouse=True)
+def _leave_no_stand_in():
+    yield
+    stand_in.switch_off()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,10 @@
 """Stand-ins that let a machine without a GPU run the code paths for one, and a clock to set."""
 
+import threading
+from contextlib import contextmanager
+
 import pytest
+import stand_in
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -8,6 +12,74 @@ from torch.utils._pytree import tree_leaves
 needs_fsdp_on_cpu = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on a CPU"
 )
+
+
+def on_stand_in(function, *args, timeout=300):
+    """Return `function(*args)` from a new process, which has the stand-in for CUDA as `cuda:0`.
+
+    It is for libraries that remember whether they saw a GPU, as the trainers do.
+    """
+    from ranks import in_processes  # whose cloudpickle a GPU machine may lack
+
+    return in_processes(1, function, args, timeout=timeout, cuda=True, alone=True)[0]
+
+
+def use_cuda():
+    """Make `cuda:0` exist until this test ends: the GPU if there is one, or else the stand-in."""
+    if not torch.cuda.is_available():
+        stand_in.switch_on()
+
+
+def on_cuda(data, dtype=None):
+    """Return a new tensor on the stand-in, and refuse waits for it until this test ends.
+
+    Waiting for an event stays allowed, since that is how a flush ends.
+    """
+    stand_in.switch_on().refuses_waits = True
+    return torch.as_tensor(data, dtype=dtype).to("cuda", non_blocking=True, copy=True)
+
+
+def transfers():
+    """Return how many copies this process has made from the stand-in to the host."""
+    return stand_in.require().transfers
+
+
+@contextmanager
+def _sync_debug_mode(mode):
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@contextmanager
+def never_waiting():
+    """Raise at whatever would wait for the device: a read, a blocking copy, a size from data.
+
+    The stand-in also refuses this thread's waits for events, and fails if a refusal was caught.
+    """
+    use_cuda()
+    state = stand_in.load()
+    with _sync_debug_mode("error"):
+        if isinstance(state, str):
+            yield
+            return
+        refusals, outer = state.refusals, state.impatient_thread
+        state.impatient_thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            state.impatient_thread = outer
+        assert state.refusals == refusals, "a wait for the device was refused, and the error caught"
+
+
+def waiting():
+    """Allow waits again inside a block, as for a test's own reads."""
+    use_cuda()
+    return _sync_debug_mode("default")
+
 
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 _SIZED_BY_DATA = {"nonzero", "masked_select", "unique", "bincount"}

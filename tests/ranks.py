@@ -18,11 +18,21 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed", "truetally"])
 
 
-def on_ranks(world_size, function, *args, timeout=120, dying=()):
+def on_ranks(world_size, function, *args, timeout=120, dying=(), cuda=False):
     """Return `[function(rank, *args) for each rank]`. A rank that raises or hangs fails.
 
-    `dying` lists the ranks that are meant to be killed. Their result is `None`.
+    `dying` lists the ranks that are meant to be killed. Their result is `None`. With `cuda`, the
+    stand-in for CUDA gives each rank a device, which is its current one.
     """
+    return in_processes(world_size, function, args, timeout=timeout, dying=dying, cuda=cuda)
+
+
+def in_processes(world_size, function, args, *, timeout, cuda, dying=(), alone=False):
+    """Do the same. A process that is `alone` joins no group, and its function gets no rank."""
+    if cuda:
+        import stand_in
+
+        stand_in.require()
     module = sys.modules[function.__module__]
     cloudpickle.register_pickle_by_value(module)
     try:
@@ -31,7 +41,7 @@ def on_ranks(world_size, function, *args, timeout=120, dying=()):
         cloudpickle.unregister_pickle_by_value(module)
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            _CONTEXT.Process(target=_run, args=(rank, world_size, job, folder, dying))
+            _CONTEXT.Process(target=_run, args=(rank, world_size, job, folder, dying, cuda, alone))
             for rank in range(world_size)
         ]
         for process in processes:
@@ -54,7 +64,7 @@ def on_ranks(world_size, function, *args, timeout=120, dying=()):
     return [result for result, _ in outcomes]
 
 
-def _run(rank, world_size, job, folder, dying):
+def _run(rank, world_size, job, folder, dying, cuda, alone):
     import torch
     import torch.distributed as dist
 
@@ -64,15 +74,21 @@ def _run(rank, world_size, job, folder, dying):
     warnings.simplefilter("error", TallyWarning)
     outcome = None, None
     try:
-        dist.init_process_group(
-            "gloo",
-            init_method=f"file://{folder}/store",
-            rank=rank,
-            world_size=world_size,
-            timeout=timedelta(seconds=90),
-        )
+        if cuda:
+            import stand_in
+
+            stand_in.switch_on(devices=world_size)
+            torch.cuda.set_device(rank)
+        if not alone:
+            dist.init_process_group(
+                "gloo",
+                init_method=f"file://{folder}/store",
+                rank=rank,
+                world_size=world_size,
+                timeout=timedelta(seconds=90),
+            )
         function, args = cloudpickle.loads(job)
-        outcome = function(rank, *args), None
+        outcome = function(*args) if alone else function(rank, *args), None
     except BaseException:
         outcome = None, traceback.format_exc()
     Path(folder, str(rank)).write_bytes(cloudpickle.dumps(outcome))
