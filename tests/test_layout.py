@@ -18,6 +18,8 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_torchs_private_names_stand_in_two_files():
     source = Path(truetally.__file__).parent
-    private = re.compile(r"(?<![\w.\"`])torch(\.\w+)*\._(?!_)|\._get_scale_async")
+    private = re.compile(
+        r"(?<![\w.\"`])torch(\.\w+)*\._(?!_)|\._(get_scale_async|base|sequence_nr)\b"
+    )
     users = {path for path in source.rglob("*.py") if private.search(path.read_text())}
     assert users == {source / "internals.py", source / "distributed" / "c10d.py"}

@@ -53,13 +53,16 @@ def record_step(
     tally.last("lr", optimizer.param_groups[0]["lr"])
     for index, group in enumerate(optimizer.param_groups[1:], start=1):
         tally.last(f"lr/{group.get('name', index)}", group["lr"])
+    if scaled:
+        tally.last("loss_scale", internals.loss_scale(scaler))
+    if skipped is None:
+        return False
     taken = ~skipped if scaled else 1
     tally.mean("grad_norm", grad_norm, taken, replicated=replicated)
     if max_norm:
         clipped = (grad_norm > max_norm) + 0 * grad_norm  # NaN, where the norm is not finite
         tally.mean("clipped", clipped, taken, replicated=replicated)
     if scaled:
-        tally.last("loss_scale", internals.loss_scale(scaler))
         tally.rate("skipped", skipped, replicated=replicated)  # a rate outlives a discarded step
     return skipped
 
@@ -67,9 +70,13 @@ def record_step(
 def _was_skipped(scaler: Any, optimizer: torch.optim.Optimizer) -> Any:
     # The scaler has no public way to tell. Hooks do not serve: fused Adam's fire on skipped steps.
     found = internals.found_infs(scaler, optimizer)
+    if found is None:
+        return None
     if not found:
         raise RuntimeError("call record_step() after scaler.step(), and before scaler.update()")
-    return torch.stack([flag.to(found[0].device, non_blocking=True) for flag in found]).any()
+    # A copy to the host that does not wait may be read before it is done.
+    device = next((flag for flag in found if not flag.is_cpu), found[0]).device
+    return torch.stack([flag.to(device, non_blocking=True) for flag in found]).any()
 
 
 def _gradient_norm(optimizer: torch.optim.Optimizer) -> Any:

@@ -1,69 +1,293 @@
-"""What truetally uses of torch beyond its documented interface.
+"""What truetally uses of torch beyond its documented interface, and what it does without each.
 
-Those of `torch.distributed` are in `distributed/c10d.py`, since not every build has that.
+Those of `torch.distributed`'s process groups are in `distributed/c10d.py`.
 """
 
-from collections.abc import Callable
+import inspect
+import sys
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
-from torch.nn.modules.dropout import _DropoutNd as Dropout
-from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = ["BatchNorm", "Dropout"]
+from truetally.private import Private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_MISSING: Any = object()
 
-# The id of the backward pass that is running, or -1.
-backward_pass: Callable[[], int] = torch._C._current_graph_task_id
-# The number that autograd's next node will get.
-next_node: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
-# Each takes a list of tensors in one call.
-foreach_norm, foreach_copy = torch._foreach_norm, torch._foreach_copy_
+# Autograd
 
-CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+_GRAPH_TASK = Private("torch", "_C._current_graph_task_id", "recording is slower")
+_NO_PRODUCTS = "the watcher leaves out dgrad and wgrad"
+_NEXT_NODE = Private("torch.autograd", "_get_sequence_nr", _NO_PRODUCTS)
+_NODE_NUMBER = Private("torch.autograd.graph", "Node._sequence_nr", _NO_PRODUCTS)
+_BASE = Private("torch.Tensor", "_base", "the watcher leaves out the outputs' gradients")
+_CHECKPOINTS_RECOMPUTE = "recompute_fn"
 
 
-def base_of(x: Tensor) -> Tensor:
-    """Return the tensor of which `x` is a view, or `x`."""
-    return x if x._base is None else x._base
+def backward_probe() -> Callable[[], int]:
+    """Return the quickest function that does what `backward_pass` does."""
+    return _GRAPH_TASK.get(_backward_pass_by_the_stack)  # type: ignore[no-any-return]
+
+
+def backward_pass() -> int:
+    """Return the id of the backward pass that is running, or -1."""
+    return backward_probe()()
+
+
+def _backward_pass_by_the_stack() -> int:
+    # A device's backward pass has a thread of its own, whose stack starts at a `Function`'s
+    # `backward` or at a checkpoint's recomputation.
+    entries = [inspect.unwrap(f).__code__ for f in (torch.autograd.backward, torch.autograd.grad)]
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        code = frame.f_code
+        is_functions = code.co_name == "backward" and code.co_varnames[:1] == ("ctx",)
+        if is_functions or code.co_name == _CHECKPOINTS_RECOMPUTE or code in entries:
+            return 0
+    return -1
+
+
+def next_node() -> int | None:
+    """Return the number that autograd's next node will get, if nodes can be told by number."""
+    counter = _NEXT_NODE.get()
+    return counter() if counter and _NODE_NUMBER.get() else None
+
+
+def node_number(node: Any) -> int:
+    """Return a node's number, once `next_node` has given one."""
+    return int(node._sequence_nr())
+
+
+def base_of(x: Tensor) -> Tensor | None:
+    """Return the tensor of which `x` is a view, or `x`, or None if that cannot be told."""
+    base = _BASE.of(x, _MISSING)
+    return None if base is _MISSING else x if base is None else base
+
+
+# Operators
+
+_FOREACH_NORM = Private("torch", "_foreach_norm")
+_FOREACH_COPY = Private("torch", "_foreach_copy_")
+_CPU_ATTENTION = [
+    Private(
+        "torch",
+        f"ops.aten._scaled_dot_product_flash_attention_for_cpu{suffix}",
+        f"count_flops may leave out the {direction} pass of attention on the CPU",
+    )
+    for suffix, direction in (("", "forward"), ("_backward", "backward"))
+]
+_MODE_COUNT = Private("torch", "_C._len_torch_dispatch_stack")
+_WITHOUT_MODES = Private(
+    "torch.utils._python_dispatch",
+    "_disable_current_modes",
+    "the watcher sees nothing under selective checkpointing or a FLOP counter",
+)
+
+
+def foreach_norm(tensors: Sequence[Tensor], order: int, *, dtype: torch.dtype) -> list[Tensor]:
+    """Return each tensor's norm, from one kernel."""
+    if at_once := _FOREACH_NORM.get():
+        return list(at_once(tensors, order, dtype=dtype))
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source to its target, with no Python, and so no signal's handler, in between."""
+    if at_once := _FOREACH_COPY.get():
+        at_once(targets, sources)
+    else:
+        deque(map(Tensor.copy_, targets, sources), maxlen=0)
+
+
+def cpu_attention() -> list[Any]:
+    """Return the forward and the backward operator of the CPU's fused attention, each or None."""
+    return [operator.get() for operator in _CPU_ATTENTION]
+
+
+def can_leave_dispatch_modes() -> bool:
+    """Tell whether `outside_dispatch_modes` would hide a block here."""
+    return not _may_be_in_a_mode() or _WITHOUT_MODES.get() is not None
 
 
 def outside_dispatch_modes() -> AbstractContextManager[Any]:
     """Hide a block's operators from selective checkpointing and FLOP counters."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    return _WITHOUT_MODES.get(nullcontext)() if _may_be_in_a_mode() else nullcontext()
+
+
+def _may_be_in_a_mode() -> bool:
+    count = _MODE_COUNT.get()
+    return count is None or count() > 0
+
+
+# The loss scaler
+
+_SCALE = Private(
+    "torch.amp.GradScaler", "_get_scale_async", "reading the loss scale waits for the device"
+)
+_FOUND_INFS = Private(
+    "torch.amp.GradScaler",
+    "_found_inf_per_device",
+    "with a loss scaler, skipped steps cannot be told, so they and grad_norm are not recorded",
+)
+_NO_FUSED_LOOKS = "the guard has no norms by layer, and finds no lost updates, if Adam is fused"
+_FUSED_NOTES = [
+    Private("torch.optim.Optimizer", name, _NO_FUSED_LOOKS) for name in ("found_inf", "grad_scale")
+]
 
 
 def loss_scale(scaler: Any) -> Any:
     """Return a `GradScaler`'s scale where it lies, for which `get_scale()` would wait."""
-    return scaler._get_scale_async() if hasattr(scaler, "_get_scale_async") else None
+    if not isinstance(scaler, torch.amp.GradScaler):
+        return None
+    if in_place := _SCALE.of(scaler):
+        return in_place()
+    return torch.tensor(scaler.get_scale(), device="cpu") if scaler.is_enabled() else None
 
 
-def found_infs(scaler: Any, optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """Return each device's flag of whether the scaler has found this step's gradients spoiled."""
-    return list(scaler._found_inf_per_device(optimizer).values())
+def found_infs(scaler: Any, optimizer: torch.optim.Optimizer) -> list[Tensor] | None:
+    """Return each device's flag of whether the scaler has found this step's gradients spoiled.
+
+    It is None if the scaler does not tell.
+    """
+    flags = _FOUND_INFS.of(scaler)
+    return None if flags is None else list(flags(optimizer).values())
 
 
-def compiler() -> Any:
-    """Return `torch._dynamo`, which takes a second to import."""
-    return torch._dynamo
+def scaler_notes(optimizer: torch.optim.Optimizer) -> tuple[Any, Any] | None:
+    """Copy what a loss scaler tells a fused optimizer: whether to skip, and the scale.
+
+    Without a scaler the notes are absent too, so only its code shows whether it still leaves them.
+    """
+    written = inspect.unwrap(torch.amp.GradScaler.step).__code__.co_names
+    gone = [note for note in _FUSED_NOTES if note.path not in written]
+    if gone and any(group.get("fused") for group in optimizer.param_groups):
+        gone[0].miss()
+        return None
+    skipped, scale = (getattr(optimizer, note.path, None) for note in _FUSED_NOTES)
+    return 0 if skipped is None else skipped + 0, 1.0 if scale is None else scale + 0
+
+
+# The compiler, which takes a second to import
+
+_COMPILER = "torch._dynamo"
+_WRAPPER = Private(_COMPILER, "OptimizedModule")
+_STATIC_ADDRESS = Private(
+    _COMPILER, "mark_static_address", "a compiled graph that records cannot be a CUDA graph"
+)
+_SKIP_CODE = Private(
+    _COMPILER, "eval_frame.skip_code", "hooks on a compiled model may get graphs of their own"
+)
+_COMPILERS_FILE = Private(
+    _COMPILER, "eval_frame.__file__", "the guard may take a compiled module for an unused one"
+)
+_IGNORES_HOOKS = Private(
+    _COMPILER,
+    "config.skip_nnmodule_hook_guards",
+    "the watcher's hooks stay on between the watched steps",
+)
+_COMPILED_CALL = Private(
+    "torch.nn.Module", "_compiled_call_impl", "a model that is compiled in place may go unwatched"
+)
 
 
 def runs_while_tracing(function: _Function) -> _Function:
     """Do what `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    if _COMPILER in sys.modules:
+        return torch.compiler.assume_constant_result(function)  # type: ignore[no-any-return]
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
+def keep_address(tensor: Tensor) -> None:
+    """Promise the compiler that a tensor stays where it is, so that a CUDA graph may change it."""
+    if mark := _STATIC_ADDRESS.get():
+        mark(tensor)
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Have the compiler give a function no graph of its own. It may still trace it into another."""
+    if skip := _SKIP_CODE.get():
+        skip(function.__code__)
+
+
+def is_called_by_the_compiler() -> bool:
+    """Tell, inside one `torch.compiler.disable`, whether compiled code is the caller."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    return files.count(_COMPILERS_FILE.get()) > 1
+
+
+def ignore_hooks(ignore: bool) -> bool | None:
+    """Set whether compiled code stays in use when hooks come and go.
+
+    Return the setting before, or None if there is no such setting.
+    """
+    if _IGNORES_HOOKS.get() is None:
+        return None
+    config = torch._dynamo.config
+    before, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, ignore
+    return bool(before)
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Tell whether a module is `torch.compile`'s wrapper, or was compiled in place."""
-    return is_compiled_wrapper(module) or module._compiled_call_impl is not None
+    return is_compiled_wrapper(module) or _COMPILED_CALL.of(module) is not None
 
 
 def is_compiled_wrapper(module: nn.Module) -> bool:
     """Tell whether a module is what `torch.compile(model)` returns."""
-    return "_orig_mod" in module._modules
+    if _COMPILER in sys.modules and (wrapper := _WRAPPER.get()):
+        return isinstance(module, wrapper)
+    return any(name == "_orig_mod" for name, _ in module.named_children())
+
+
+# Wrappers and parallelism
+
+# What wrappers call the module inside. Under another name it is only one more part of a key.
+WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+UNPLACED = "the guard neither compares the ranks nor has norms by layer"
+
+_DDP = "torch.nn.parallel.DistributedDataParallel"
+_DDP_GROUP = Private(_DDP, "process_group", UNPLACED)
+_DDP_IGNORED = Private(_DDP, "parameters_to_ignore", UNPLACED)
+_DDP_PLACE = Private("torch.nn.Parameter", "_st_info", UNPLACED)
+
+
+def plain_name(name: str) -> str:
+    """Leave out of a parameter's name what wrappers have put in."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPED)
+
+
+def reduction_of(ddp: nn.Module) -> tuple[Any, Any] | None:
+    """Return DDP's process group and the names of the parameters that it leaves alone, if known."""
+    group = _DDP_GROUP.of(ddp)
+    ignored = None if group is None else _DDP_IGNORED.of(ddp)
+    return None if ignored is None else (group, ignored)
+
+
+def placed(parameter: Tensor) -> Any:
+    """Return what has a parameter's `placements` and `device_mesh`, if anything.
+
+    DDP keeps tensor-parallel weights as plain tensors, with a note of where they lie.
+    """
+    if hasattr(parameter, "placements"):
+        return parameter
+    return getattr(parameter, _DDP_PLACE.path, None)
+
+
+def hidden_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yield the parameters of a module under DDP that stand behind a DTensor attribute."""
+    for name, value in vars(module).items():
+        if isinstance(value, Tensor) and hasattr(value, "placements") and value.grad_fn:
+            source = getattr(value.grad_fn.next_functions[0][0], "variable", None)
+            if isinstance(source, nn.Parameter) and not hasattr(source, "placements"):
+                _DDP_PLACE.of(source)
+                yield name, source
+
+
+def waited(x: Any) -> Tensor:
+    """Return the result of a collective that may still be under way, or any other tensor."""
+    return x.wait() if type(x) is not Tensor and hasattr(x, "wait") else x  # type: ignore[no-any-return]

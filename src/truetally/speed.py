@@ -78,7 +78,10 @@ def count_flops(step: Callable[[], object]) -> int:
     >>> count_flops(lambda: torch.ones(2, 3) @ torch.ones(3, 5))
     60
     """
-    with FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION) as counter:
+    # `FlopCounterMode` knows the GPU's fused attention, but would count the CPU's as free.
+    formulas = zip(internals.cpu_attention(), (_attention, _attention_backward), strict=True)
+    mapping = {operator: formula for operator, formula in formulas if operator is not None}
+    with FlopCounterMode(display=False, custom_mapping=mapping) as counter:
         step()
     return int(counter.get_total_flops())
 
@@ -89,10 +92,3 @@ def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
 
 def _attention_backward(grad: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
     return int(sdpa_backward_flop_count(grad, query, key, value))
-
-
-# `FlopCounterMode` knows the GPU's fused attention, but would count the CPU's as free.
-_CPU_ATTENTION = {
-    internals.CPU_ATTENTION: _attention,
-    internals.CPU_ATTENTION_BACKWARD: _attention_backward,
-}

@@ -1,14 +1,26 @@
 """Which ranks must agree, in layouts beyond the scorecard's, and stopping on all of them."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
+from renames import renamed
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import truetally as tt
+from truetally.private import Private
+
+UNPLACED = [
+    "process_group",
+    "parameters_to_ignore",
+    "_st_info",
+    "tensor_model_parallel",
+    "allreduce",
+]
 
 
 def found(rank, model, *, data, flipped=None, **options):
@@ -37,6 +49,32 @@ def layers(seed):
     return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
 
 
+class RowParallelLinear(nn.Linear):
+    """Has a rank's own weights, with Megatron's marks."""
+
+    __module__ = "megatron.core.tensor_parallel.layers"
+
+    def __init__(self, rank):
+        torch.manual_seed(rank)
+        super().__init__(4, 4, bias=False)
+        self.weight.tensor_model_parallel = self.weight.allreduce = True
+
+
+def without(path, model):
+    """Return the findings, keys and warnings of ranks that share a batch, with a name renamed."""
+    optimizer, tally = torch.optim.SGD(model.parameters(), 0.1), tt.Tally(sinks=[])
+    guard = tt.guard(model, optimizer, tally)
+    (name,) = (name for name in Private.declared if name.path == path and "guard" in name.cost)
+    with renamed(name), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in range(3):
+            optimizer.zero_grad()
+            model(torch.full((2, 4), step + 1.0)).sum().backward()
+            optimizer.step()
+    said = [path in str(w.message) for w in caught if w.category is tt.TallyWarning]
+    return list(tally.flush(3)), guard.findings, said
+
+
 def layouts(rank):
     from torch.distributed.tensor import parallel
 
@@ -54,6 +92,11 @@ def layouts(rank):
         model = parallel.parallelize_module(layers(0), mesh["model"], plan)
         model = DistributedDataParallel(model, device_mesh=mesh["dp"])
         results["ddp+tp", flipped] = found(rank, model, data=rank // 2, flipped=flipped)
+    for path in UNPLACED[:3]:
+        model = parallel.parallelize_module(layers(0), mesh["model"], plan)
+        results[path] = without(path, DistributedDataParallel(model, device_mesh=mesh["dp"]))
+    for path in UNPLACED[3:]:
+        results[path] = without(path, RowParallelLinear(rank))
 
     marked = layers(rank)
     for parameter in marked[0].parameters():
@@ -87,6 +130,11 @@ def test_weights_that_differ_and_batches_that_are_shared_by_design_are_no_fault(
 def test_a_flipped_bit_is_compared_with_the_right_rank(results, layout):
     (evidence,) = results[layout, "module.0.bias"]
     assert evidence.startswith("After step 1, 0.bias on rank 3 differs from its copy on rank 1.")
+
+
+@pytest.mark.parametrize("path", UNPLACED)
+def test_without_a_name_that_places_the_weights_it_warns_once_and_claims_nothing(results, path):
+    assert results[path] == ([], [], [True])
 
 
 def test_stop_raises_the_same_error_on_every_rank(results):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from truetally.analysis.checks.guard import Judge
 from truetally.analysis.finding import Finding
 from truetally.errors import GuardError, printable, warn
-from truetally.guarding import internals
 from truetally.guarding.notebook import Entries, Notebook
+from truetally.guarding.optimizers import innermost, is_optimizer
 from truetally.guarding.steps import Steps
 from truetally.guarding.tensors import shard
 from truetally.recording import Tally
@@ -55,7 +55,7 @@ def guard(
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     if not models or not all(isinstance(one, nn.Module) for one in models):
         raise TypeError("guard(model, optimizer, tally) takes a torch.nn.Module first, or a list")
-    if not optimizers or not all(map(internals.is_optimizer, optimizers)):
+    if not optimizers or not all(map(is_optimizer, optimizers)):
         raise TypeError("guard(model, optimizer, tally) takes an optimizer second, or a list")
     if not isinstance(tally, Tally):
         raise TypeError("guard(model, optimizer, tally) takes a Tally third")
@@ -84,7 +84,7 @@ class Guard:
     ) -> None:
         self._model, self._tally = model, tally
         self._every, self._replicas, self._stop = every, replicas, stop
-        inner = [internals.innermost(optimizer) for optimizer in optimizers]
+        inner = [innermost(optimizer) for optimizer in optimizers]
         self._optimizers = list({id(one): one for one in inner if one is not None}.values())
         self._judge, self._past = Judge(), Report()
         self._steps: Steps | None = None
@@ -110,16 +110,20 @@ class Guard:
         Call it before the trainer has stepped on these rollouts. It records `guard/rollout_kl`.
         """
         trainer = shard(torch.as_tensor(trainer_logprobs))
-        sampler = shard(torch.as_tensor(sampler_logprobs)).to(trainer.device, non_blocking=True)
+        sampler = shard(torch.as_tensor(sampler_logprobs))
         counted = torch.ones_like(trainer) if mask is None else shard(torch.as_tensor(mask))
         if not sampler.shape == trainer.shape == counted.shape:
             shapes = [tuple(part.shape) for part in (sampler, trainer, counted)]
             raise ValueError(f"rollout() takes one value and mask for each token, not {shapes}")
         if self._steps is None or self._tally.is_paused:
             return
-        gap = trainer.float() - sampler.float()
+        parts = trainer.float(), sampler.float(), counted != 0
+        # All go to the device: a copy to the host either waits, or may be read unfinished.
+        device = next((part for part in parts if not part.is_cpu), trainer).device
+        trainer, sampler, counted = (part.to(device, non_blocking=True) for part in parts)
+        gap = trainer - sampler
         # Samplers give NaN for a token that they did not score.
-        counted = (counted.to(gap.device, non_blocking=True) != 0) & gap.isfinite()
+        counted = counted & gap.isfinite()
         # exp(gap) − 1 − gap estimates the KL without bias, and is never negative.
         total: Tensor = torch.where(counted, gap.clamp(max=20).expm1() - gap.clamp(max=20), 0).sum()
         step, me = self._steps.done + 1, self._notebook.me

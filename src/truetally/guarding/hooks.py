@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from truetally.guarding import internals
 from truetally.recording.context import is_capturing
 
 Function = Callable[..., None]
@@ -40,7 +39,3 @@ class Hook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, ()
-
-
-# `torch.compile(model)` calls the model's own hooks outside its graph, and would compile each.
-internals.never_compile_alone(Hook.__call__)

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from truetally import internals
 from truetally.analysis.checks.guard.evidence import some
-from truetally.guarding import internals
 from truetally.guarding.notebook import Notebook
 from truetally.states.guard import EVALUATING
 
 _IN_A_ROW = 3
+_DROPOUTS = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
+    *(nn.AlphaDropout, nn.FeatureAlphaDropout),
+)
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 class Modes:
@@ -40,7 +45,7 @@ class Modes:
         """Name the modules that the mode matters to, unless they or any that learn are training."""
         names, learns = [], False
         for name, module in self._model.named_modules():
-            matters = internals.depends_on_mode(module)
+            matters = _depends_on_mode(module)
             trainable = any(p.requires_grad for p in module.parameters(recurse=False))
             if module.training and (matters or trainable):
                 return []
@@ -48,3 +53,15 @@ class Modes:
             if matters:
                 names.append(internals.plain_name(name).removeprefix("module.") or "the model")
         return names if learns else []
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    """Tell whether `eval()` changes what a module computes."""
+    if isinstance(module, _DROPOUTS):
+        return module.p > 0
+    if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+        return module.dropout > 0
+    if isinstance(module, _BATCH_NORMS) or getattr(module, "track_running_stats", None) is True:
+        return True
+    rate = getattr(module, "attention_dropout", 0.0)  # as in Transformers' models
+    return isinstance(rate, float) and rate > 0

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from truetally import internals
 from truetally.distributed.wire import Slot
 from truetally.errors import reraise_interruption
 from truetally.guarding.hooks import Function, Hook
@@ -24,6 +25,7 @@ class Notebook:
         self.tally, self._subscription, self._failed = tally, subscription, failed
         self.has_failed = False
         self.locate()
+        internals.never_compile_alone(Hook.__call__)
 
     def locate(self) -> None:
         """Ask the Tally where this rank stands, which changes if it joins a group later."""

@@ -9,12 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from truetally.guarding import internals
+from truetally import internals
 from truetally.guarding.notebook import Notebook
 from truetally.guarding.tensors import fingerprint, is_plain, sample, shard, tensors_in
-from truetally.internals import is_compiled_wrapper
 from truetally.recording.compiled import Emitter
-from truetally.recording.context import probes
 
 IGNORED_LABEL = -100
 
@@ -49,7 +47,7 @@ class Passes:
     ) -> None:
         self._notebook, self._wants_hashes = notebook, wants_hashes
         self._is_evaluating, self._trained, self._backward = is_evaluating, trained, backward
-        self._backward_pass = probes()[2]
+        self._backward_pass = internals.backward_probe()
         self._receiver = notebook.hook(self._after_traced)
         self._emitter = Emitter(self._receiver.__call__)
         self._handles: list[Any] = []
@@ -62,7 +60,7 @@ class Passes:
         """Hook the model's parts if it is never called whole, as in a LightningModule or a GAN."""
         if not self.ever_called and self._depth < _DEEPEST:
             self._depth += 1
-            opaque = is_compiled_wrapper
+            opaque = internals.is_compiled_wrapper
             self._hook([c for m in self._entries if not opaque(m) for c in m.children()])
 
     def remove(self) -> None:

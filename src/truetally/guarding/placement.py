@@ -1,6 +1,7 @@
 """Works out, without communicating, which ranks hold the same weights and the same batches."""
 
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,10 +9,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from truetally import internals
 from truetally.distributed.layout import Layout
-from truetally.guarding import internals
+from truetally.guarding import megatron
 from truetally.guarding.tensors import is_plain, shard
-from truetally.internals import is_compiled
 
 _PIPELINE = re.compile(r"pp$|pipe|stage", re.IGNORECASE)
 _SHARING_A_BATCH = re.compile(r"(pp|tp|cp|sp|mp)$|pipe|stage|tensor|model|context", re.IGNORECASE)
@@ -35,24 +36,26 @@ class Weight(NamedTuple):
 class Survey:
     """A model's parameters as they stand. It is taken anew at each look, since models change.
 
-    Ranks whose `data_group` is the same should have different batches.
+    Ranks whose `data_group` is the same should have different batches. Neither that nor a weight's
+    `copies` can be trusted unless the model `is_placed`.
     """
 
     def __init__(self, model: nn.Module, layout: Layout, rank: int) -> None:
         self._rank = rank
         modules = list(model.modules())
-        self.is_compiled = any(map(is_compiled, modules))
-        self._fsdp = any(internals.is_fsdp(module, "FSDPModule") for module in modules)
-        self._flattened = any(internals.is_fsdp(m, "FullyShardedDataParallel") for m in modules)
+        self.is_compiled = any(map(internals.is_compiled, modules))
+        self._fsdp = any(_is_fsdp(module, "FSDPModule") for module in modules)
+        self._flattened = any(_is_fsdp(m, "FullyShardedDataParallel") for m in modules)
         self._reduced: dict[int, str] = {}  # the DDP group of each parameter that has one
         self._ddp_group = ""
+        self.is_placed = megatron.has_its_marks(modules)
         for module in modules:
             if isinstance(module, DistributedDataParallel):
                 self._note(module)
         owned = [
             (f"{prefix}.{name}" if prefix else name, parameter, owner)
             for prefix, owner in _named_modules(model)
-            for name, parameter in internals.own_parameters(owner)
+            for name, parameter in self._own_parameters(owner)
             if not nn.parameter.is_lazy(parameter) and is_plain(shard(parameter))
         ]
         self._meshes = any(internals.placed(parameter) is not None for _, parameter, _ in owned)
@@ -71,12 +74,21 @@ class Survey:
         self.weights = list(weights.values())
         self.data_group = f"{sorted(self._sharing)} {self._ddp_group}"
 
+    def _own_parameters(self, module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+        yield from module.named_parameters(recurse=False)
+        for name, parameter in internals.hidden_parameters(module):
+            self.is_placed &= internals.placed(parameter) is not None
+            yield name, parameter
+
     def _note(self, ddp: DistributedDataParallel) -> None:
-        ranks = dist.get_process_group_ranks(ddp.process_group)
+        if (reduction := internals.reduction_of(ddp)) is None:
+            self.is_placed = False
+            return
+        process_group, ignored = reduction
+        ranks = dist.get_process_group_ranks(process_group)
         group = "" if len(ranks) == dist.get_world_size() else f"with {min(ranks)}"
         for name, parameter in ddp.module.named_parameters():
-            ignored = name in ddp.parameters_to_ignore
-            self._reduced[id(parameter)] = f"only {self._rank}" if ignored else group
+            self._reduced[id(parameter)] = f"only {self._rank}" if name in ignored else group
         self._ddp_group = group
 
     def _copies(self, name: str, parameter: nn.Parameter) -> tuple[str, bool]:
@@ -85,7 +97,7 @@ class Survey:
         group = self._reduced.get(id(parameter))
         # Nothing marks the experts that each rank has to itself, except their name.
         own = "expert" in name.lower() if group is None else group.startswith("only")
-        if own or self._flattened or internals.is_marked_as_own(parameter):
+        if own or self._flattened or megatron.is_marked_as_own(parameter):
             return f"rank {self._rank}", False
         return f"stage {self._stage} {'' if self._meshes else group or ''}", True
 
@@ -99,6 +111,11 @@ class Survey:
                 where.append(index)
                 shards, beyond_fsdp = shards * mesh.size(axis), True
         return f"stage {self._stage} shard {where}", shards < dist.get_world_size()
+
+
+def _is_fsdp(module: nn.Module, name: str) -> bool:
+    """Tell whether a module is of one of FSDP's classes, without importing them."""
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), name, ()))
 
 
 def _coordinates(mesh: Any) -> list[tuple[str, int]]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from truetally.analysis.checks.guard.evidence import state
-from truetally.guarding import internals
 from truetally.guarding.notebook import Entries, Notebook
+from truetally.guarding.optimizers import rounds_to_nearest
 from truetally.guarding.tensors import shard
 from truetally.report import Report
 from truetally.states.guard import RATES, STATE_STEPS, Series
@@ -65,7 +65,7 @@ class Schedule:
         Small steps are the point of a warm-up and of a decay's end, so those do not count.
         """
         risks: dict[int, float] = {}
-        if not internals.rounds_to_nearest(self._optimizer):
+        if not rounds_to_nearest(self._optimizer):
             return risks
         for index, group in enumerate(self._optimizer.param_groups):
             rate, planned = group.get("lr"), group.get("max_lr", group.get("initial_lr"))

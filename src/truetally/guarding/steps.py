@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from truetally import internals
 from truetally.analysis.checks.guard.evidence import state
 from truetally.analysis.checks.guard.nonfinite import BACKWARD, FORWARD, UPDATE
 from truetally.analysis.checks.guard.same_batch import IN_A_ROW
 from truetally.distributed.layout import Layout
-from truetally.guarding import internals, schedule
+from truetally.guarding import schedule
 from truetally.guarding.batches import Batches
 from truetally.guarding.gradients import Starved, Unheld
 from truetally.guarding.modes import Modes
@@ -43,7 +44,7 @@ class _Track:
         self.look: Look | None = None
         self.held: list[Weight] = []
         self.nonzero: list[torch.Tensor] = []
-        self.scaler_notes: tuple[Any, Any] = 0, 1.0
+        self.scaler_notes: tuple[Any, Any] | None = None
 
 
 class Steps:
@@ -160,7 +161,9 @@ class Steps:
         step = self._start + track.taken
         track.schedule.after_step()
         if look:
-            look.finish(self._notebook, step, track.index, *track.scaler_notes)
+            if track.scaler_notes and self._survey:
+                has_norms = self._survey.is_placed or self._notebook.world_size == 1
+                look.finish(self._notebook, step, track.index, has_norms, *track.scaler_notes)
             track.witnesses.expect_clearing()
             del look  # its samples are not needed while the weights are hashed
         if step > self.done:
@@ -180,11 +183,12 @@ class Steps:
         self._unheld.step(step)
         modes = [seen.evaluating for seen in passes]
         self._modes.step(step, modes or [self._is_evaluating(self._model.training)])
-        if survey and world_size > 1 and self._replicas and self._is_look(step):
-            compare_replicas(notebook, step, survey.weights)
-        if survey and self._compares_batches(step):
-            hashes = [one for seen in passes[:4] for one in seen.hashes]
-            self._batches.compare(step, hashes, survey.data_group)
+        if survey and survey.is_placed and world_size > 1:
+            if self._replicas and self._is_look(step):
+                compare_replicas(notebook, step, survey.weights)
+            if self._compares_batches(step):
+                hashes = [one for seen in passes[:4] for one in seen.hashes]
+                self._batches.compare(step, hashes, survey.data_group)
         # A policy's gradient is zero whenever its rollouts all earn the same reward.
         nonzero = [] if self.has_rollouts or notebook.tally.is_paused else track.nonzero
         notebook.defer(

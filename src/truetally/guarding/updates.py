@@ -63,7 +63,9 @@ class Look:
                 pushed &= gaps >= 4 * at_risk[id(parameter)]
             self._gradients[index] = squares(part), pushed
 
-    def finish(self, notebook: Notebook, step: int, tag: int, skipped: Any, scale: Any) -> None:
+    def finish(
+        self, notebook: Notebook, step: int, tag: int, has_norms: bool, skipped: Any, scale: Any
+    ) -> None:
         """Measure the update, and record it all unless a loss scaler has `skipped` the step."""
         labels, rows = [], []
         with_gradients = {self._weights[index].layer for index in self._gradients}
@@ -79,7 +81,9 @@ class Look:
             dtype = str(part.dtype).removeprefix("torch.")
             labels.append(_Label(weight.name, weight.layer, f"{weight.copies} #{tag}", dtype))
             rows.append((gradient, self._squares[index], update, lost))
-        notebook.defer(partial(_entries, step, notebook.me, labels), rows, skipped, scale)
+        notebook.defer(
+            partial(_entries, step, notebook.me, labels, has_norms), rows, skipped, scale
+        )
 
 
 def compare_replicas(notebook: Notebook, step: int, weights: Sequence[Weight]) -> None:
@@ -109,7 +113,13 @@ def _sample_sizes(sizes: Sequence[int]) -> list[int]:
 
 
 def _entries(
-    step: int, me: int, labels: Sequence[_Label], rows: Sequence[Any], skipped: float, scale: float
+    step: int,
+    me: int,
+    labels: Sequence[_Label],
+    has_norms: bool,
+    rows: Sequence[Any],
+    skipped: float,
+    scale: float,
 ) -> Entries:
     if skipped or not scale:
         return
@@ -121,7 +131,7 @@ def _entries(
         layers[key] = layers[key] + norms if key in layers else norms
         if lost:
             rounded.setdefault(label.copies, {})[label.name, label.dtype] = lost
-    for (layer, copies), norms in layers.items():
+    for (layer, copies), norms in layers.items() if has_norms else ():
         yield (LAYERS + layer, copies), norms
     for copies, counts in rounded.items():
         yield (ROUNDED, copies), Rounded(counts)

@@ -58,7 +58,7 @@ def _make_token(device: str) -> str:
         with torch.inference_mode(False):
             setattr(_TOKENS, name, torch.zeros((), device=device))
         # A graph may change only inputs whose address is fixed.
-        internals.compiler().mark_static_address(getattr(_TOKENS, name))
+        internals.keep_address(getattr(_TOKENS, name))
     return name
 
 

@@ -17,7 +17,7 @@ def probes() -> tuple[Callable[[], bool], Callable[[], bool], Callable[[], int]]
     from truetally import internals
 
     capture = is_capturing if torch.backends.cuda.is_built() else bool
-    return torch.compiler.is_dynamo_compiling, capture, internals.backward_pass
+    return torch.compiler.is_dynamo_compiling, capture, internals.backward_probe()
 
 
 def is_capturing() -> bool:

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from truetally.errors import InputError
+from truetally.internals import WRAPPED
 
 Selector = str | re.Pattern[str] | type[nn.Module]
 
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
 
 
@@ -28,7 +28,7 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
         seen.add(id(module))
         found[".".join(path) or "model"] = module  # what is wrapped replaces its wrapper
         for name, child in module.named_children():
-            if name in _WRAPPED or isinstance(module, _PARALLEL):
+            if name in WRAPPED or isinstance(module, _PARALLEL):
                 visit(child, path)
             elif name != "parametrizations":
                 visit(child, (*path, name))

@@ -53,7 +53,9 @@ class Probe:
         )
         if loss_scale is None:
             return record
-        return records.unscaled(record, loss_scale.to(record.device, non_blocking=True))
+        # A copy to the host that does not wait may be read before it is done.
+        loss_scale = loss_scale.to(record.device, non_blocking=not record.is_cpu)
+        return records.unscaled(record, loss_scale)
 
     def states(self, record: Tensor) -> Iterator[tuple[str, State | Deferred]]:
         """Yield what to add to the Tally, each with the end of its key."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from truetally import internals
 from truetally.errors import InputError
 from truetally.numerics.measurement import quantize
 from truetally.numerics.targets import MX, Target
@@ -82,7 +83,7 @@ class _Linear(torch.autograd.Function):
         output = F.linear(cast("fprop", "activation", x), cast("fprop", "weight", weight), bias)
         # A view made in here could not be changed in place afterwards.
         output = cast("fprop", "output", output)
-        return output if output._base is None else output.clone()
+        return output if internals.base_of(output) is output else output.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -20,20 +20,29 @@ Place = Callable[[Tensor], Tensor] | None
 
 
 class Tap:
-    """Calls `observe(name, tensor)` for those of a layer's tensors that are wanted."""
+    """Calls `observe(name, tensor)` for those of a layer's tensors that are wanted.
 
-    def __init__(self, module: nn.Module, observe: Callable[[str, Tensor], None]) -> None:
+    While none is, the module has no hook, and so no cost, unless the tap `stays`.
+    """
+
+    def __init__(
+        self, module: nn.Module, observe: Callable[[str, Tensor], None], stays: bool
+    ) -> None:
         self._module = module
         self._observe = observe
+        self._stays = stays
         self._wanted: Collection[str] = ()
         self._handles: list[RemovableHandle] = []
-        self._calls: list[tuple[int, dict[str, Edge], set[int]]] = []
+        self._calls: list[tuple[int | None, dict[str, Edge], set[int]]] = []
         self._place: Place = None
+        self.want(())
 
     def want(self, tensors: Collection[str]) -> None:
-        """Choose the tensors. With none, the module has no hook, and so no cost."""
+        """Choose the tensors."""
         self._wanted = tensors
-        if tensors and not self._handles:
+        if not (tensors or self._stays):
+            self.remove()
+        elif not self._handles:
             before, after = (
                 torch.compiler.disable(self._before),
                 torch.compiler.disable(self._after),
@@ -46,7 +55,10 @@ class Tap:
             if hasattr(weight_of(self._module), "placements"):
                 note = torch.compiler.disable(self._note_mesh)
                 self._handles.append(self._module.register_forward_hook(note, prepend=True))
-        while self._handles and not tensors:
+
+    def remove(self) -> None:
+        """Take the hooks off."""
+        while self._handles:
             self._handles.pop().remove()
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -56,7 +68,8 @@ class Tap:
         inputs = list(_floats((args, kwargs)))
         sources = {"dgrad": inputs[0] if inputs else None, "wgrad": weight_of(module)}
         edges = {}
-        if torch.is_grad_enabled():
+        has_edges = torch.is_grad_enabled() and any(name in self._wanted for name in sources)
+        if has_edges and internals.next_node() is not None:
             for name, source in sources.items():
                 if name in self._wanted and source is not None and source.requires_grad:
                     try:
@@ -66,7 +79,7 @@ class Tap:
                     else:
                         edges[name] = edge.node, edge.output_nr
         borrowed = {id(internals.base_of(x)) for x in (*inputs, sources["wgrad"]) if x is not None}
-        self._calls.append((internals.next_node(), edges, borrowed))
+        self._calls.append((internals.next_node() if edges else None, edges, borrowed))
         if not _is_recomputing():
             self._offer("activation", sources["dgrad"])
             self._offer("weight", sources["wgrad"])
@@ -89,7 +102,7 @@ class Tap:
             return
         if "gradient" in self._wanted:
             self._tap_output(outputs[0], borrowed, place)
-        if edges:
+        if first_node is not None:
             nodes = _nodes_since(first_node, outputs)
             for name, edge in edges.items():
                 self._tap_edge(name, edge, nodes)
@@ -97,6 +110,8 @@ class Tap:
     def _tap_output(self, output: Tensor, borrowed: set[int], place: Place) -> None:
         # A linear layer returns a view, whose hooks an in-place activation after it would drop.
         base, shape = internals.base_of(output), output.shape
+        if base is None:
+            return
         whole = base.numel() == output.numel() and base.is_contiguous() and output.is_contiguous()
         if base is not output and whole and base.grad_fn is not None and id(base) not in borrowed:
             base.register_hook(
@@ -128,6 +143,8 @@ class Tap:
 
     def _offer(self, name: str, tensor: Tensor | None, place: Place = None) -> None:
         if name in self._wanted and tensor is not None and tensor.is_floating_point():
+            if not internals.can_leave_dispatch_modes():
+                return
             with internals.outside_dispatch_modes(), torch.no_grad():
                 stripped = not hasattr(tensor, "placements")
                 self._observe(name, place(tensor) if place and stripped else tensor)
@@ -139,10 +156,10 @@ class CompilerAlert:
     _open: ClassVar[list["CompilerAlert"]] = []
 
     def __init__(self, model: nn.Module) -> None:
-        config = internals.compiler().config
-        self._found: bool = self._open[0]._found if self._open else config.skip_nnmodule_hook_guards
+        found = internals.ignore_hooks(False)
+        self.is_heard = found is not None
+        self._found: bool = self._open[0]._found if self._open else bool(found)
         self._open.append(self)
-        config.skip_nnmodule_hook_guards = False
         if any(map(internals.is_compiled, model.modules())):
             torch.compiler.reset()
 
@@ -151,14 +168,14 @@ class CompilerAlert:
         if self in self._open:
             self._open.remove(self)
             if not self._open:
-                internals.compiler().config.skip_nnmodule_hook_guards = self._found
+                internals.ignore_hooks(self._found)
 
 
 def _placed_like(mesh: Any, shape: torch.Size, local: Any) -> Tensor:
     """Return a tensor of `shape`, or a shard of it, as a DTensor that says which."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    local = local.wait() if hasattr(local, "trigger_wait") else local
+    local = internals.waited(local)
     placement = Replicate() if local.shape == shape else Shard(0)
     return DTensor.from_local(local.detach(), mesh, [placement] * mesh.ndim)
 
@@ -183,7 +200,7 @@ def _nodes_since(first: int, outputs: list[Tensor]) -> list[Any]:
     waiting: list[Any] = [output.grad_fn for output in outputs]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in found and node._sequence_nr() >= first:
+        if node is not None and node not in found and internals.node_number(node) >= first:
             found[node] = None
             waiting += (target for target, _ in node.next_functions)
     return list(found)

@@ -121,8 +121,9 @@ class Watcher:
         self._loss_scale = loss_scale
         self._replicated_weights = replicated_weights
         self._probes = {name: probes for name, (_, probes) in watched.items()}
+        stays = alert is not None and not alert.is_heard
         self._taps = {
-            name: Tap(module, partial(self._observe, name, module))
+            name: Tap(module, partial(self._observe, name, module), stays)
             for name, (module, _) in watched.items()
         }
         self._schedules = {probe.schedule for probes in self._probes.values() for probe in probes}
@@ -157,6 +158,8 @@ class Watcher:
         """Leave the model and the compiler as they were. What was recorded stays in the Tally."""
         self._schedules = set()
         self._begin()
+        for tap in self._taps.values():
+            tap.remove()
         while self._products:
             self._products.pop().remove()
         if self._alert:
@@ -200,7 +203,7 @@ class Watcher:
             x = x.to_local()
         is_cast = torchao.is_quantized(x)
         try:
-            x = plain_tensor(x.wait() if hasattr(x, "trigger_wait") else x)
+            x = plain_tensor(internals.waited(x))
         except InputError as error:
             self._warn_once(
                 str(error), f"the {tensor} of {layer!r} is skipped, and any other of its kind"
