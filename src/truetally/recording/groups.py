@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truetally.distributed.wire import Slot
-from truetally.errors import reraise_interruption
 from truetally.reduce import cells
 from truetally.reduce.cells import Array, Form
 from truetally.states import Invalid, Kind, State, options
-from truetally.states.invalid import across_windows
+from truetally.states.invalid import across_windows, spoiled_by
 from truetally.states.plain import snapshot
 from truetally.states.reductions import Options
 
@@ -52,8 +51,7 @@ class Metric(NamedTuple):
                 return [(slots[0], self.state(phase, (c[:-1] or c[0] for c in found)))]
             groups = [self.state(phase, row) for row in zip(*found, strict=True)]
         except Exception as error:  # misuse that only a device knew of, or a kind's own error
-            reraise_interruption(error)
-            return [(slot, Invalid(str(error) or repr(error))) for slot in slots]
+            return list(dict.fromkeys(slots, spoiled_by(error)).items())
         lost = Invalid(str(cells.outside("a group id", len(labels))))
         each = (lost if stray else groups[row] for row in labels.values())
         return list(zip(slots, [reduce(across_windows, groups), *each], strict=True))

@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from truetally.errors import reraise_interruption
 from truetally.recording.deferred import Deferred
 from truetally.recording.groups import Metric
 from truetally.reduce import arrays
 from truetally.reduce.cells import Array as HostArray
 from truetally.reduce.operands import is_tensor, is_weighted, shape_of
-from truetally.states import Invalid, State
+from truetally.states import State
 from truetally.states.elementwise import Array, library
-from truetally.states.invalid import across_windows
+from truetally.states.invalid import across_windows, spoiled_by
 from truetally.states.reductions import LATEST, Batch
 
 if TYPE_CHECKING:
@@ -94,8 +93,7 @@ class Pile(Deferred):
         try:
             state = self.metric.state(self.phase, map(arrays.reduce, self._filled(columns)))
         except Exception as error:  # misuse that only a device knew of, or a kind's own error
-            reraise_interruption(error)
-            state = Invalid(str(error) or repr(error))
+            state = spoiled_by(error)
         return state if self.reduced is None else across_windows(self.reduced, state)
 
     def _filled(self, columns: Columns) -> Iterator[Batch]:

@@ -7,6 +7,8 @@ from truetally.distributed.wire import Slot
 from truetally.recording.context import refuse_capture
 from truetally.reduce.operands import is_tensor, operand, shape_of
 from truetally.states import State, Steps
+from truetally.states.invalid import spoiled_by
+from truetally.states.plain import snapshot
 
 
 class Step:
@@ -54,9 +56,14 @@ def counted(step: Step, phase: str, verdicts: Iterable[Any]) -> tuple[Slot, Step
 def leftovers(states: Iterable[tuple[Slot, State]]) -> Iterator[tuple[Slot, State]]:
     """Yield what a discarded step leaves of its states."""
     for slot, state in states:
-        left = state.discarded()
-        if left is not None and left != left.empty():
-            yield slot, left
+        try:
+            left = state.discarded()
+            if left is None or left == left.empty():
+                continue
+            left = left if left.is_built_in else snapshot(left)
+        except Exception as error:
+            left = spoiled_by(error)
+        yield slot, left
 
 
 def steps_key(phase: str) -> str:

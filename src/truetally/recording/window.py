@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truetally.distributed.wire import Slot
-from truetally.errors import reraise_interruption
 from truetally.recording.deferred import Deferred
 from truetally.recording.groups import Groups
 from truetally.reduce import arrays
 from truetally.states import Invalid, Kind, State
 from truetally.states.arithmetic import as_float
-from truetally.states.invalid import across_windows
+from truetally.states.invalid import across_windows, spoiled_by
+from truetally.states.plain import snapshot
 
 FOLD_AT = 512
 
@@ -48,12 +48,15 @@ class Buffer:
             earlier = then(earlier, held)
         if not numbers:
             return earlier, 0
-        state = self.kind.from_numbers(numbers)
-        if state is None:
-            batches = self.kind.observe(np.array([as_float(number) for number in numbers]))
-            state = self.kind.from_cells(*map(arrays.reduce, batches))
-        if self.phase:
-            state = state.in_phase(self.phase)
+        state: State
+        try:
+            made = self.kind.from_numbers(numbers)
+            if made is None:
+                batches = self.kind.observe(np.array([as_float(number) for number in numbers]))
+                made = self.kind.from_cells(*map(arrays.reduce, batches))
+            state = made.in_phase(self.phase) if self.phase else made
+        except Exception as error:  # such as an integer beyond any float
+            state = spoiled_by(error)
         return state if earlier is None else across_windows(earlier, state), len(numbers)
 
     def add(self, state: State | None) -> None:
@@ -145,7 +148,7 @@ def unreadable(arrays: Sequence[Any]) -> Invalid | None:
 
 def _settle(slot: Slot, item: Deferred, arrays: list[Any]) -> States:
     try:
-        return [(slot, unreadable(arrays) or item.settle(arrays))]
-    except ValueError as error:  # misuse that the host would have refused at the call
-        reraise_interruption(error)
-        return [(slot, Invalid(str(error)))]
+        state = unreadable(arrays) or item.settle(arrays)
+        return [(slot, state if getattr(state, "is_built_in", False) else snapshot(state))]
+    except Exception as error:  # misuse that the host would have refused, or a kind's own error
+        return [(slot, spoiled_by(error))]

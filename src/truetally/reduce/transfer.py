@@ -70,7 +70,9 @@ def send_for(tensors: Sequence[Tensor]) -> Fetch:
 
 def _send(tensors: list[Tensor]) -> Callable[[], Tensor]:
     follow(tensors[0].device)
-    packed = torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors])
+    # With one element or none, a tensor is contiguous at any stride, and bytes need a stride of 1.
+    flat = [tensor.contiguous().as_strided((tensor.numel(),), (1,)) for tensor in tensors]
+    packed = torch.cat([tensor.view(torch.uint8) for tensor in flat])
     if not packed.is_cuda:
         return packed.cpu
     stream = torch.cuda.current_stream(packed.device)

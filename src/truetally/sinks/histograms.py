@@ -1,5 +1,6 @@
 """Turns the counts that states keep into histograms of a size that a chart can show."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -25,13 +26,19 @@ def histogram_of(name: str, state: State) -> Histogram | None:
     >>> histogram_of("length", Distribution(6, 2, low=3.0, high=3.0, histogram={65568: 2}))
     Histogram(key='length/histogram', edges=[3.0, 3.0], counts=[2])
     """
-    if isinstance(state, Distribution):
-        return _of_distribution(name, state)
-    if isinstance(state, TensorStats) and state.exponents:
-        powers = range(min(state.exponents), max(state.exponents) + 1)
-        counts = [state.exponents.get(power, 0) for power in powers]
-        return Histogram(f"{name}/log2_magnitude", [*map(float, powers), powers[-1] + 1.0], counts)
+    # A report that cannot be sent is offered again, and would hold up all that follow it.
+    with suppress(ArithmeticError, AttributeError, TypeError, ValueError):
+        if isinstance(state, Distribution):
+            return _of_distribution(name, state)
+        if isinstance(state, TensorStats) and state.exponents:
+            return _of_exponents(name, state.exponents)
     return None
+
+
+def _of_exponents(name: str, exponents: dict[int, int]) -> Histogram:
+    powers = range(min(exponents), max(exponents) + 1)
+    counts = [exponents.get(power, 0) for power in powers]
+    return Histogram(f"{name}/log2_magnitude", [*map(float, powers), powers[-1] + 1.0], counts)
 
 
 def _of_distribution(name: str, state: Distribution) -> Histogram | None:

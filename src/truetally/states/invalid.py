@@ -60,12 +60,17 @@ def join_all(
             states[key] = join(earlier, state)
 
 
+def spoiled_by(error: Exception) -> Invalid:
+    """Return what stands in for a state whose making raised. A signal's error goes on its way."""
+    reraise_interruption(error)
+    return Invalid(str(error) or repr(error))
+
+
 def _checked(merged: State) -> State:
     # A user's merge may bring in NumPy's numbers, or things that no log can hold.
     return merged if getattr(merged, "is_built_in", False) else snapshot(merged)
 
 
 def _refusal(a: State, b: State, error: Exception) -> Invalid:
-    reraise_interruption(error)
-    spoiled = a if isinstance(a, Invalid) else b
-    return spoiled if isinstance(spoiled, Invalid) else Invalid(str(error) or repr(error))
+    refusal, spoiled = spoiled_by(error), a if isinstance(a, Invalid) else b
+    return spoiled if isinstance(spoiled, Invalid) else refusal

@@ -56,6 +56,9 @@ class State:
             for field in fields
             if field.default is not dataclasses.MISSING
         }
+        for field in fields:  # a quick merge sets only some fields, and the class gives the rest
+            if field.default_factory is not dataclasses.MISSING:
+                setattr(cls, field.name, field.default_factory())
         cls._getter = (
             operator.attrgetter(*cls.field_names) if fields else staticmethod(lambda _: ())
         )
