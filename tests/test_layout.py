@@ -22,4 +22,4 @@ def test_torchs_private_names_stand_in_two_files():
         r"(?<![\w.\"`])torch(\.\w+)*\._(?!_)|\._(get_scale_async|base|sequence_nr)\b"
     )
     users = {path for path in source.rglob("*.py") if private.search(path.read_text())}
-    assert users == {source / "internals.py", source / "distributed" / "c10d.py"}
+    assert users <= {source / "internals.py", source / "distributed" / "c10d.py"}

@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from truetally.distributed import wire
 from truetally.recording import Tally
@@ -86,8 +87,11 @@ def collectives(tally: Tally) -> int:
         return 0
     from truetally.distributed import c10d
 
+    counts = [c10d.collectives(channel.held[0]) for channel in link.channels]
+    unknown: list[Any] = [count for count in counts if isinstance(count, Undefined)]
     # Each group made one more as a trial, when it connected.
-    return sum(c10d.collectives(channel.held[0]) - 1 for channel in link.channels)
+    total: int = unknown[0] if unknown else sum(counts) - len(counts)
+    return total
 
 
 def _through_exchange(state: State) -> State:

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 
 import pytest
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from ranks import on_ranks
 
 import truetally as tt
 from truetally.distributed import topology
-from truetally.distributed.roster import Roster
+from truetally.distributed.schedule import Schedule
 
 
 @pytest.mark.parametrize("flat_at_most", [32, 1], ids=["flat", "in two levels"])
@@ -43,11 +44,48 @@ def test_a_skipped_flush_is_warned_of_and_then_the_absent_rank_is_named():
     on_ranks(2, skip)
 
 
+def warnings_of(rank, steps, skipped, offset=0):
+    tally = tt.Tally(sinks=[])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in [*steps][: len(steps) - (len(skipped) if rank != 1 else 0)]:
+            tally.loss("loss", 1.0, weight=10 * rank + 10 + step % 3)
+            if rank != 1 or step not in skipped:
+                tally.flush(step + offset * (rank == 1))
+    return [str(warning.message).partition(", so")[0] for warning in caught]
+
+
+@pytest.mark.parametrize("flat_at_most", [32, 1], ids=["flat", "in two levels"])
+def test_a_skipped_first_flush_is_told_from_steps_that_are_counted_differently(flat_at_most):
+    def train(rank):
+        topology.FLAT_AT_MOST = flat_at_most
+        return [
+            warnings_of(rank, range(10, 60, 10), skipped=[10]),
+            warnings_of(rank, range(1, 6), skipped=[1]),
+            warnings_of(rank, range(10, 70, 10), skipped=[10, 20]),
+            warnings_of(rank, range(1, 6), skipped=[], offset=1),
+            warnings_of(rank, range(10, 60, 10), skipped=[], offset=20),
+        ]
+
+    said = "rank 0 flushed at step {} and rank 1 at step {}".format
+    assert on_ranks(4, train) == [[[said(10, 20)], [said(1, 2)], [said(10, 30)], [], []]] * 4
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs", "warned_at"),
     [
         ([10, 20, 30], [10, 30, 40], [20]),
         ([10, 15, 20, 30], [10, 20, 30, 40], [20]),  # one flush too many
+        ([10, 20, 30, 40], [20, 30, 40, 50], [20]),  # the first is skipped
+        ([0, 10, 20], [10, 20, 30], [10]),
+        ([1010, 1020, 1030], [1020, 1030, 1040], [1020]),  # or the first after a resume
+        ([1010, 1020, 1030], [1010, 1030, 1040], [1030]),  # or the second
+        ([0, 1, 2], [0, 2, 3], [2]),
+        ([1, 2, 5, 10, 20], [2, 5, 10, 20, 50], [5]),  # on an uneven schedule
+        ([1, 2, 5, 10, 20], [1, 2, 10, 20, 50], [10]),
+        ([10, 20, 30, 40, 50], [7, 14, 20, 30, 40], []),  # a rank had less data for a while
+        ([10, 20, 30], [11, 21, 31], []),
+        ([10, 20, 30], [110, 120, 130], []),
         ([10, 20, 25], [10, 20, 23], []),  # the data ends unevenly
         ([10, 20, 30], [10, 20, 20], []),  # a rank has run out
         ([1, 2, 3], [2, 3, 4], []),  # ranks count from different numbers
@@ -58,10 +96,10 @@ def test_a_skipped_flush_is_warned_of_and_then_the_absent_rank_is_named():
 def test_steps_that_differ_are_suspect_only_if_they_leave_a_common_schedule(
     ours, theirs, warned_at
 ):
-    roster, warned = Roster([0, 1], 0, 60), []
+    schedule, warned = Schedule(), []
     for own, other in zip(ours, theirs, strict=True):
         calls = (0, "flush", own), (1, "flush", other)
-        warned += [own] * len(roster.note(calls[: 1 + (own != other)]))
+        warned += [own] * len(schedule.note(calls[: 1 + (own != other)]))
     assert warned == warned_at
 
 

@@ -36,7 +36,7 @@ def test_torchs_private_names_mean_what_we_take_them_for():
         dist.all_reduce(torch.zeros(1), group=group)
         c10d.default_store().set(f"from {rank}", "here")
         heard = c10d.default_store().get(f"from {1 - rank}")
-        return c10d.timeout_of(group), c10d.device_of(group), c10d.collectives(group), heard
+        return c10d.timeout_of(group), c10d.device_of(group).type, c10d.collectives(group), heard
 
     assert on_ranks(2, look) == [(7, "cpu", 1, b"here")] * 2
 

@@ -6,6 +6,8 @@ import torch.distributed as dist
 
 import truetally as tt
 from truetally.distributed import c10d
+from truetally.distributed.channel import Channel
+from truetally.distributed.host import host_channel
 from truetally.testing import collectives
 
 pytestmark = [
@@ -47,4 +49,18 @@ def test_a_background_flush_beside_nccl_and_on_a_side_stream(tmp_path):
                 futures.append(tally.flush_async(step))
         assert [future.result()["n"] for future in futures] == list(range(10))
     finally:
+        dist.destroy_process_group()
+
+
+def test_the_hosts_of_an_nccl_group_talk_without_waiting_for_the_device(tmp_path):
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    address = f"file://{tmp_path}/store"
+    dist.init_process_group("nccl", init_method=address, rank=0, world_size=1, device_id=device)
+    try:
+        assert c10d.device_of(dist.group.WORLD) == device
+        assert Channel().gather(b"through the device") == [b"through the device"]
+        torch.cuda.set_sync_debug_mode("error")
+        assert host_channel(None, "lockstep").gather(b"beside it") == [b"beside it"]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
         dist.destroy_process_group()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truetally.distributed.channel import Channel
+from truetally.distributed.host import host_channel
 
 
 class Replicas:
@@ -37,7 +37,7 @@ class Replicas:
         listing = json.dumps([[*key, list(value.shape)] for key, value in own.items()])
         holders = Counter(
             (index, name, tuple(shape))
-            for data in Channel(self._group).gather(listing.encode())
+            for data in host_channel(self._group, "bmuf").gather(listing.encode())
             for index, name, shape in json.loads(data)
         )
         entries = sorted(holders)

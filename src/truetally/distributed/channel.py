@@ -78,14 +78,13 @@ class Channel:
 
     def _load(self, message: bytes) -> tuple[Any, ...]:
         """Return the collective that sends this message, and its arguments."""
-        group, options = self.held[0] or c10d.dist.group.WORLD, c10d.AllgatherOptions()
+        group = self.held[0] or c10d.dist.group.WORLD
         padded = bytearray(message.ljust(self._capacity, b"\0"))
         with torch.inference_mode(False):
             own = torch.frombuffer(padded, dtype=torch.uint8).to(c10d.device_of(group))
             self._rows = own.new_empty(group.size(), self._capacity)
-        if self._timeout:  # this ends the collective itself, but only newer gloo heeds it
-            options.timeout = timedelta(seconds=self._timeout)
-        return group.allgather, [list(self._rows.unbind())], [own], options
+        options = c10d.gather_options(self._timeout)
+        return group.allgather, [list(self._rows.unbind())], [own], *options
 
     def _receive(self, work: Any, stage: int) -> Sequence[memoryview]:
         if self._rows.is_cpu:
@@ -106,7 +105,7 @@ class OwnChannel(Channel):
 
     def __init__(self, group: Any, ranks: Sequence[int], roster: Roster) -> None:
         super().__init__(group)
-        self._ranks, self._roster, self._options = ranks, roster, c10d.AllToAllOptions()
+        self._ranks, self._roster, self._options = ranks, roster, c10d.dist.AllToAllOptions()
         self._buffers: Any = [b""], [b""], ()
         self._release = weakref.finalize(self, _release, self.held, os.getpid())
 

@@ -1,21 +1,32 @@
 """Finds the ranks that a Tally flushes with."""
 
+import itertools
 import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from truetally.distributed.layout import joined_distributed
-from truetally.distributed.roster import Roster
+from truetally.distributed.pairing import marks_of
 
 if TYPE_CHECKING:
     from truetally.distributed.link import Link
+
+_NUMBERS = itertools.count()
+_OPEN: "weakref.WeakValueDictionary[int, Exchange]" = weakref.WeakValueDictionary()
 
 
 class Exchange:
     """The ranks that the user chose. It joins them as soon as their group is initialised."""
 
     def __init__(
-        self, group: Any, mesh: Any, distributed: bool, timeout: float | timedelta | None
+        self,
+        group: Any,
+        mesh: Any,
+        distributed: bool,
+        timeout: float | timedelta | None,
+        run_dir: object = None,
     ) -> None:
         if group is not None and mesh is not None:
             raise ValueError("pass group= or mesh=, not both: a mesh decides its own group")
@@ -27,6 +38,10 @@ class Exchange:
         self._group, self._mesh, self._distributed = group, mesh, distributed
         self._world: Any = lambda: None
         self._link: Link | None = None
+        self._number = next(_NUMBERS)
+        if distributed:
+            self._marks = marks_of(run_dir)
+            _OPEN[self._number] = self
 
     def link(self) -> "Link | None":
         """Return the link to the present or the latest ranks, or `None` if there never were any."""
@@ -34,8 +49,8 @@ class Exchange:
         if dist is None or self._world() is dist.group.WORLD:
             return self._link
         if self._link is None or self._group is self._mesh is None:
-            from truetally.distributed import c10d
             from truetally.distributed.link import Link
+            from truetally.distributed.rendezvous import roster_of
 
             groups, members = [self._group], None
             if self._mesh is not None and self._mesh.size() < dist.get_world_size():
@@ -45,12 +60,28 @@ class Exchange:
                 raise ValueError("this rank is not in the group that was given to the Tally")
             group = groups[0] or dist.group.WORLD
             members = members or dist.get_process_group_ranks(group)
-            timeout = min(self._timeout or c10d.timeout_of(group), 1e8)  # gloo counts nanoseconds
-            roster = Roster(members, members.index(dist.get_rank()), timeout)
-            self._link, self._world = Link(roster, groups), weakref.ref(dist.group.WORLD)
+            link = Link(roster_of(group, members, self._timeout), groups, self._marks, _links_to)
+            self._link, self._world = link, weakref.ref(dist.group.WORLD)
         return self._link
+
+    def is_current(self) -> bool:
+        """Tell whether the link was made under the present default group."""
+        dist = joined_distributed()
+        return dist is not None and self._world() is dist.group.WORLD
 
     def close(self) -> None:
         """Let go of our own groups."""
+        _OPEN.pop(self._number, None)
         for channel in self._link.channels if self._link else ():
             channel.close()
+
+
+def _links_to(members: Sequence[int]) -> "list[Link]":
+    """Return the links that open Tallies have to these ranks, the oldest first."""
+    links = []
+    for exchange in filter(None, [reference() for reference in _OPEN.valuerefs()]):
+        with suppress(ValueError):  # its group lacks this rank, or has been destroyed
+            link = exchange.link()
+            if link and link.roster.members == members and exchange.is_current():
+                links.append(link)
+    return links

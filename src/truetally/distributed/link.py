@@ -2,10 +2,10 @@
 
 import _thread
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from truetally.distributed import rendezvous, topology, wire
+from truetally.distributed import c10d, pairing, rendezvous, topology, wire
 from truetally.distributed.channel import Channel, OwnChannel
 from truetally.distributed.roster import Roster, unreachable
 from truetally.errors import ExchangeError, reraise_interruption
@@ -15,8 +15,18 @@ from truetally.states.elapsed import NO_TIME
 class Link:
     """One set of ranks, which connect at their first exchange."""
 
-    def __init__(self, roster: Roster, training_groups: list[Any]) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        training_groups: list[Any],
+        marks: pairing.Marks,
+        peers: Callable[[Sequence[int]], "list[Link]"],
+    ) -> None:
+        """`peers(members)` lists the links that this process has to these ranks, oldest first."""
         self.roster, self._training_groups = roster, training_groups
+        self._marks, self._peers = marks, peers
+        self._meeting = 0
+        self._tallies: pairing.Tallies = ()  # until an exchange has shown that they pair up
         self.channels: list[Any] = []  # our own: none if the training's groups must serve
         self._topology: Any = None
         self._connecting, self._notice = threading.Lock(), ""
@@ -24,8 +34,11 @@ class Link:
     def connect(self) -> bool:
         """Wait until the ranks have met, and tell whether they have groups of their own."""
         if self._topology is None:
+            # What may warn is done here, on the caller's thread.
+            peers = self._peers(self.roster.members)
+            c10d.has_store()
             # No signal can cut a thread's work short. `Thread.start` would not survive one.
-            _thread.start_new_thread(self._connect, ())
+            _thread.start_new_thread(self._connect, (peers,))
             rendezvous.poll(lambda: self._topology, float("inf"))
         if isinstance(self._topology, str):
             raise ExchangeError(self._topology)
@@ -40,7 +53,7 @@ class Link:
         self.connect()
         failure, rank = None, self.roster.rank
         try:
-            own, payload = wire.within_limit(message_of(rank))
+            own, payload = wire.within_limit(self._signed(message_of(rank)))
         except Exception as error:  # the others are waiting in the collective, so tell them there
             reraise_interruption(error)
             failure, cause = error, f"rank {rank} could not flush: {error!r}"
@@ -49,6 +62,7 @@ class Link:
         merged: wire.Message = self._topology.reduce(own, payload, progress, wait)
         if merged.error:
             raise failure or ExchangeError(merged.error)
+        self._check_pairing(merged.pairing)
         if len(ranks := {call: first for first, call, _ in reversed(merged.calls)}) > 1:
             raise ExchangeError(
                 f"rank {ranks['share']} called share() where rank {ranks['flush']} called flush(); "
@@ -58,24 +72,48 @@ class Link:
 
     def review(self, merged: wire.Message) -> list[str]:
         """Take note of an exchange, and return what there is to warn of."""
-        notices = self.roster.note(merged.calls) if merged.calls[0][1] == "flush" else []
+        is_flush = merged.calls[0][1] == "flush"
+        notices = self.roster.schedule.note(merged.calls, merged.doubled) if is_flush else []
         if merged.origin is None:
             notices.append("the ranks' totals differ: load the same state_dict on every rank")
         if self._notice:
-            notices.append(
-                f"gloo could not connect ({self._notice}), so flushes use the training's process "
-                "group, and flush_async waits; set GLOO_SOCKET_IFNAME to a network that ranks share"
-            )
+            cost = "flushes use the training's process group, and flush_async waits"
+            notices.append(rendezvous.notice(self._notice, cost))
         return notices
 
-    def _connect(self) -> None:
+    def _signed(self, message: wire.Message) -> wire.Message:
+        rank = self.roster.rank
+        doubled = (rank,) if self.roster.schedule.began_doubled(message.states) else ()
+        return message._replace(pairing=((rank, self._meeting, self._tallies),), doubled=doubled)
+
+    def _check_pairing(self, entries: pairing.Pairing) -> None:
+        if ranks := pairing.met_apart(entries):
+            raise ExchangeError(
+                f"ranks {ranks[0]} and {ranks[1]} flushed different Tallies; every rank must make "
+                "the same calls in the same order. All keep their windows."
+            )
+        if ranks := pairing.crossed(entries):
+            self._topology = (
+                f"ranks {ranks[0]} and {ranks[1]} began to flush their Tallies in different "
+                "orders, so this one has met another's counterpart; make them, and first flush "
+                "them, in the same order on every rank. Its peek() and state_dict() still hold "
+                "its window."
+            )
+            raise ExchangeError(self._topology)
+        self._tallies = ()
+
+    def _connect(self, peers: "list[Link]") -> None:
         if not self._connecting.acquire(blocking=False):
             return
         roster, size = self.roster, len(self.roster.members)
         grid = topology.Grid(roster.rank, roster.members) if size > topology.FLAT_AT_MOST else None
         memberships = [grid.row, grid.column] if grid else [range(size)]
         try:
-            groups = rendezvous.connect(roster, memberships)
+            meeting = rendezvous.next_meeting(roster, "flush")
+            self._meeting = meeting.number
+            if len(peers) > 1 and self in peers:
+                self._tallies = tuple((link._meeting, link._marks) for link in peers)
+            groups = rendezvous.connect(meeting, roster, memberships)
             if isinstance(groups, str):
                 self._notice = groups
                 channels = [Channel(group, roster.timeout) for group in self._training_groups]

@@ -34,9 +34,9 @@ def lockstep(
     if not dist or dist.get_world_size(group) == 1:
         yield from ((batch, False) for batch in loader)
         return
-    from truetally.distributed.channel import Channel
+    from truetally.distributed.host import host_channel
 
-    channel, spare = Channel(group), _NOTHING if dummy is None else dummy
+    channel, spare = host_channel(group, "lockstep"), _NOTHING if dummy is None else dummy
     batches = _lazily(loader)
     while True:
         try:
@@ -52,9 +52,8 @@ def lockstep(
         if _BATCH not in answers:
             return
         if _EMPTY in answers:
-            # The loan has a channel of its own, so that later answers stay small.
             lender = answers.index(_BATCH)
-            borrowed = _borrow(Channel(group), lender, batch, lends=dist.get_rank(group) == lender)
+            borrowed = _borrow(group, lender, batch)
             spare = borrowed if own == _EMPTY else spare
         if batch is _NOTHING:
             yield spare, True
@@ -68,20 +67,25 @@ def _lazily(loader: Iterable[Batch]) -> Iterator[Batch]:
     yield from loader
 
 
-def _borrow(channel: Any, lender: int, batch: Any, *, lends: bool) -> Any:
+def _borrow(group: Any, lender: int, batch: Any) -> Any:
     """Give every rank the lender's batch, as tensors and builtins: no code crosses ranks."""
     import torch
 
+    from truetally.distributed import c10d
+    from truetally.distributed.channel import Channel
+
     def place(storage: Any, location: str) -> Any:
-        return storage.cuda() if location.startswith("cuda") else None  # this rank's own GPU
+        # This rank's own GPU, and not the lender's.
+        return storage.cuda(c10d.bound_device(group)) if location.startswith("cuda") else None
 
     buffer = io.BytesIO()
-    if lends:
+    if c10d.dist.get_rank(group) == lender:
         try:
             torch.save(batch, buffer)
         except (pickle.PicklingError, TypeError, AttributeError):
             buffer = io.BytesIO()
-    data = channel.gather(buffer.getvalue())[lender]
+    # The loan has a channel of its own, so that later answers stay small.
+    data = Channel(group).gather(buffer.getvalue())[lender]
     try:
         return torch.load(io.BytesIO(data), map_location=place, weights_only=True)
     except (pickle.UnpicklingError, EOFError):

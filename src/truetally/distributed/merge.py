@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import itemgetter
+from typing import Any
 
 from truetally.distributed.layout import ALONE
 from truetally.distributed.roster import listed
@@ -51,9 +52,10 @@ def merge(messages: Sequence[Message], goes_on: Callable[[str], bool] | None = N
 
 def join(messages: Sequence[Message], states: dict[Slot, State]) -> Message:
     """Return a message with these states, and everything else merged from `messages`."""
-    calls = [call for message in messages for call in message.calls]
     return messages[0]._replace(
-        calls=tuple(c for i, c in enumerate(calls) if not i or c[1:] != calls[i - 1][1:]),
+        calls=_changes([call for message in messages for call in message.calls]),
+        pairing=_changes([entry for message in messages for entry in message.pairing]),
+        doubled=tuple(rank for message in messages for rank in message.doubled),
         states=states,
         elapsed=reduce(Elapsed.merge, [message.elapsed for message in messages]),
         step=max([message.step for message in messages]),
@@ -61,6 +63,11 @@ def join(messages: Sequence[Message], states: dict[Slot, State]) -> Message:
         origin=messages[0].origin if len({message.origin for message in messages}) == 1 else None,
         error=next((message.error for message in messages if message.error), ""),
     )
+
+
+def _changes(entries: Sequence[Any]) -> tuple[Any, ...]:
+    """Keep the entries that differ from the one before in more than their rank."""
+    return tuple(e for i, e in enumerate(entries) if not i or e[1:] != entries[i - 1][1:])
 
 
 def as_report(merged: Message) -> Report:

@@ -8,7 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +19,7 @@ from truetally.distributed.roster import Roster
 # How long gloo may take once all ranks are there. On a wrong network it can hang.
 CONNECT_SECONDS = 20.0
 
-_MEETINGS: "weakref.WeakKeyDictionary[Any, Counter[int]]" = weakref.WeakKeyDictionary()
+_MEETINGS: "weakref.WeakKeyDictionary[Any, Counter[str]]" = weakref.WeakKeyDictionary()
 
 
 def poll(ready: Callable[[], object], seconds: float) -> bool:
@@ -32,19 +32,36 @@ def poll(ready: Callable[[], object], seconds: float) -> bool:
     return True
 
 
-def connect(roster: Roster, memberships: Sequence[Sequence[int]]) -> list[Any] | str:
-    """Return a group for each list of ranks or, on every rank alike, why gloo has failed.
+def roster_of(group: Any, members: Sequence[int], timeout: float | None = None) -> Roster:
+    """Return the roster of these ranks of the world, by default with the group's time limit."""
+    seconds = min(timeout or c10d.timeout_of(group), 1e8)  # gloo counts nanoseconds
+    return Roster(members, members.index(dist.get_rank()), seconds)
 
-    Meetings of the same ranks pair up in the order of these calls, as collectives do.
-    """
-    if dist.get_backend() == "fake":  # a dry run, whose other ranks do not exist
-        return ""
-    who = zlib.crc32(repr(roster.members).encode())
+
+class Meeting(NamedTuple):
+    """Those of the same ranks and purpose pair up in the order of their numbers, from 1."""
+
+    series: str
+    number: int
+
+
+def next_meeting(roster: Roster, purpose: str) -> Meeting:
+    """Count one more meeting of these ranks."""
+    series = f"truetally/{purpose}/{zlib.crc32(repr(roster.members).encode())}"
     count = _MEETINGS.setdefault(dist.group.WORLD, Counter())
-    count[who] += 1
-    store = _gather_ranks(
-        dist.PrefixStore(f"truetally/{who}/{count[who]}", c10d.default_store()), roster
-    )
+    count[series] += 1
+    return Meeting(series, count[series])
+
+
+def connect(
+    meeting: Meeting, roster: Roster, memberships: Sequence[Sequence[int]]
+) -> list[Any] | str:
+    """Return a group for each list of ranks or, on every rank alike, why gloo has failed."""
+    # The fake backend is a dry run, whose other ranks do not exist.
+    if dist.get_backend() == "fake" or not c10d.has_store():
+        return ""
+    prefix = f"{meeting.series}/{meeting.number}"
+    store = _gather_ranks(dist.PrefixStore(prefix, c10d.default_store()), roster)
     groups, stores = [], [store]
 
     def build() -> None:
@@ -55,7 +72,7 @@ def connect(roster: Roster, memberships: Sequence[Sequence[int]]) -> list[Any] |
                 limit = timedelta(seconds=4 * roster.timeout + CONNECT_SECONDS)
                 groups.append(dist.ProcessGroupGloo(relay, ranks.index(roster.rank), size, limit))
                 trial = torch.zeros(size), torch.zeros(size)
-                groups[-1].alltoall_base(*trial, [], [], c10d.AllToAllOptions()).wait()
+                groups[-1].alltoall_base(*trial, [], [], dist.AllToAllOptions()).wait()
             _vote(stores[0], "connected", roster)
         except Exception as error:
             for live in stores:
@@ -68,6 +85,14 @@ def connect(roster: Roster, memberships: Sequence[Sequence[int]]) -> list[Any] |
     finally:
         stores.clear()
     return groups if verdict == "yes" else verdict
+
+
+def notice(failure: str, cost: str) -> str:
+    """Return the warning for a failure that `connect` gave."""
+    return (
+        f"gloo could not connect ({failure}), so {cost}; "
+        "set GLOO_SOCKET_IFNAME to a network that ranks share"
+    )
 
 
 def _gather_ranks(store: Any, roster: Roster) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from truetally import limits
+from truetally.distributed.pairing import Pairing
 from truetally.states import Elapsed, Invalid, State, codec
 from truetally.states.state import KINDS
 
@@ -33,6 +34,8 @@ class Message(NamedTuple):
     error: str = ""
     origin: str | None = ""  # the state that they have just loaded, or None if they disagree
     calls: Calls = ()
+    pairing: Pairing = ()
+    doubled: tuple[int, ...] = ()  # the ranks whose first window was far larger than this, the next
 
 
 def pack(message: Message) -> bytes:

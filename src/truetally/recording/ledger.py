@@ -333,9 +333,8 @@ class Ledger:
             raise TypeError(f"flush(step) takes an integer, not {part.step!r}") from None
         if rank == 0 and self._outputs.log:
             self._outputs.log.claim()
-        own, calls = (part.states, as_elapsed(part.spent), step), ((rank, part.call, step),)
-        place = history.position.run, self._branch, rank, rank
-        return Message._make((*own, *place, "", self._origin, calls))
+        own = part.states, as_elapsed(part.spent), step, history.position.run, self._branch
+        return Message(*own, rank, rank, "", self._origin, ((rank, part.call, step),))
 
     def _joined(self, sent: _Part | None) -> _Part:
         """Return a copy of the open part, with what was sent before it."""

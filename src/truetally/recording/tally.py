@@ -85,7 +85,7 @@ class Tally:
         timeout: float | timedelta | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        exchange = Exchange(group, mesh, distributed, timeout)
+        exchange = Exchange(group, mesh, distributed, timeout, run_dir)
         self._scopes = scopes = Scopes(clock)
         self._layout, self._outputs = Layout(mesh, replicated_dims), Outputs(run_dir, sinks)
         self._recorder = Recorder(scopes, self._layout)
