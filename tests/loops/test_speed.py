@@ -1,11 +1,12 @@
 import pytest
 import torch
-from devices import Clock, on_cpu, remote
+from devices import Clock, on_cpu, on_cuda
+from torch.nn.attention.flex_attention import create_block_mask
 
 import truetally as tt
 
 
-@pytest.mark.parametrize("tensor", [on_cpu, remote])
+@pytest.mark.parametrize("tensor", [on_cpu, on_cuda])
 def test_real_padded_and_label_tokens_are_named_apart(tensor):
     clock = Clock()
     tally = tt.Tally(sinks=[], clock=clock)
@@ -15,6 +16,57 @@ def test_real_padded_and_label_tokens_are_named_apart(tensor):
     report = tally.flush(1)
     keys = ("tokens", "padded_tokens", "label_tokens", "samples", "steps")
     assert [report[f"{key}/per_s"] for key in keys] == [5, 8, 2, 2, 1]
+
+
+# Two rows of four positions. The numbers tell packed sequences apart, and 0 is padding.
+LAYOUTS = {
+    "right": [[1, 1, 1, 1], [1, 0, 0, 0]],
+    "left": [[1, 1, 1, 1], [0, 0, 0, 1]],
+    "packed": [[1, 1, 2, 3], [1, 2, 2, 0]],
+    "full": [[1, 1, 1, 1], [1, 1, 1, 1]],
+    "an empty row": [[1, 1, 1, 0], [0, 0, 0, 0]],
+}
+
+
+def spellings(ids):
+    """Yield the masks that models are given for these sequences."""
+    yield from (ids, ids[:, None, None] > 0, ids.view(2, 1, 4))
+    keys = (ids > 0)[:, None, None].expand(2, 1, 4, 4)
+    own = keys & (ids[:, None, :, None] == ids[:, None, None])
+    for pairs in (keys, keys.tril(), own, own.tril()):
+        yield from (pairs, pairs.long(), pairs.float(), pairs[:, 0], pairs.expand(2, 3, 4, 4))
+        yield torch.zeros(pairs.shape).masked_fill(~pairs, -torch.inf)
+        yield (1 - pairs.bfloat16()) * -10_000
+        yield (1 - pairs.half()) * torch.finfo(torch.half).min
+
+
+@pytest.mark.parametrize("tensor", [on_cpu, on_cuda])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_form_of_a_mask_counts_the_same_tokens(tensor, layout):
+    ids, tally = torch.tensor(LAYOUTS[layout]), tt.Tally(sinks=[])
+    for index, mask in enumerate(spellings(ids)):
+        assert torch.equal(tt.speed.token_mask(mask), ids > 0), index
+        tt.speed.record_batch(tally, tensor(mask))
+        report = tally.flush(index)
+        counts = [report[key] for key in ("tokens", "padded_tokens", "samples")]
+        assert counts == [ids.count_nonzero().item(), 8, 2], index
+
+
+def test_padding_that_is_let_see_everything_is_still_padding():
+    real = torch.tensor(LAYOUTS["left"]) > 0
+    pairs = real[:, None, None].expand(2, 1, 4, 4).tril()
+    pairs |= ~pairs.any(3, keepdim=True)
+    assert torch.equal(tt.speed.token_mask({"unused": None, "full_attention": pairs}), real)
+
+
+def test_a_block_mask_gives_its_real_tokens():
+    ids = torch.tensor(LAYOUTS["packed"])
+
+    def sees(sample, head, query, key):
+        return (ids[sample, query] == ids[sample, key]) & (ids[sample, key] > 0) & (key <= query)
+
+    mask = create_block_mask(sees, 2, None, 4, 4, device="cpu")
+    assert torch.equal(tt.speed.token_mask(mask), ids > 0)
 
 
 def test_mfu_is_against_the_dense_peak():
