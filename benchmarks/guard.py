@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import truetally as tt
-from truetally.guarding import hooks
+from truetally import hooks
 from truetally.guarding.steps import FIRST_LOOKS
 from truetally.recipes.batching import batch_by_tokens
 from truetally.recipes.demo.grammar import generate

@@ -34,8 +34,14 @@ LOST = {
     ATTENTION: ("flops",),
     f"{ATTENTION}_backward": ("flops",),
 }
-# Only several ranks need these, and `guarding/test_placement.py` takes them away there.
-OF_DDP = ("process_group", "parameters_to_ignore", "_st_info")
+# `test_copies.py` and `test_placement.py` take these away, from copies and from several ranks.
+ELSEWHERE = (
+    "hooks_dict_ref",
+    "extra_dict_ref",
+    "process_group",
+    "parameters_to_ignore",
+    "_st_info",
+)
 
 
 class Net(nn.Module):
@@ -95,7 +101,7 @@ def whole():
     return figures, weights
 
 
-@pytest.mark.parametrize("path", [path for path in NAMES if path not in OF_DDP])
+@pytest.mark.parametrize("path", [path for path in NAMES if path not in ELSEWHERE])
 def test_a_missing_name_costs_its_own_figures_and_one_warning(whole, path):
     name = NAMES[path]
     with renamed(name), warnings.catch_warnings(record=True) as caught:

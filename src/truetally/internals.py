@@ -6,7 +6,7 @@ Those of `torch.distributed`'s process groups are in `distributed/c10d.py`.
 import inspect
 import sys
 import traceback
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -121,6 +121,27 @@ def outside_dispatch_modes() -> AbstractContextManager[Any]:
 def _may_be_in_a_mode() -> bool:
     count = _MODE_COUNT.get()
     return count is None or count() > 0
+
+
+# Hooks
+
+_UNHIDDEN = "a watched model cannot be scripted, and its copies have idle hooks"
+_HANDLE = "torch.utils.hooks.RemovableHandle"
+_HOOKS = Private(_HANDLE, "hooks_dict_ref", _UNHIDDEN)
+_HOOKS_OPTIONS = Private(_HANDLE, "extra_dict_ref", _UNHIDDEN)
+
+
+def hook_tables(handle: Any) -> list[Any]:
+    """Return the table that holds a hook, and then those of its options, or none of them."""
+    hooks = _HOOKS.of(handle)
+    options = None if hooks is None else _HOOKS_OPTIONS.of(handle)
+    if options is None:
+        return []
+    tables = [reference() for reference in (hooks, *options)]
+    if all(isinstance(table, OrderedDict) for table in tables):
+        return tables
+    _HOOKS.miss()
+    return []
 
 
 # The loss scaler

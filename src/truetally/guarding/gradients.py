@@ -11,6 +11,7 @@ from truetally.analysis.checks.guard.no_gradient import CUT_OFF, UNUSED, UNUSED_
 from truetally.guarding.notebook import Entries, Notebook
 from truetally.guarding.placement import Weight
 from truetally.guarding.tensors import fingerprint, flat, shard
+from truetally.hooks import is_scripted
 from truetally.states.guard import STARVED, UNHELD, Sighting, Status
 
 PATIENCE = 9
@@ -59,9 +60,9 @@ class Starved:
                 suspect = self._suspects.setdefault(
                     id(parameter), _Suspect(weight, step, optimizer)
                 )
-                if hookable and suspect.handle is None:
+                if hookable and suspect.handle is None and not is_scripted(weight.owner):
                     hook = self._notebook.hook(suspect.call)
-                    suspect.handle = weight.owner.register_forward_pre_hook(hook)
+                    suspect.handle = hook.attach(weight.owner, "register_forward_pre_hook")
 
     def step(self, step: int, optimizer: int) -> None:
         """See whether an optimizer's suspects have a gradient at last."""
@@ -92,7 +93,7 @@ class Starved:
 
     def _stage(self, suspect: _Suspect) -> int | None:
         never = suspect.weight.name not in self._fed
-        if suspect.handle is None:  # inside a compiled graph, nothing tells whether it ran
+        if suspect.handle is None:  # in a compiled graph or a script, nothing tells whether it ran
             return CUT_OFF if suspect.steps > (PATIENCE if never else LONG_PATIENCE) else None
         if suspect.calls >= PATIENCE and 2 * suspect.calls > suspect.steps:
             return CUT_OFF

@@ -16,6 +16,7 @@ from truetally.guarding.notebook import Entries, Notebook
 from truetally.guarding.optimizers import innermost, is_optimizer
 from truetally.guarding.steps import Steps
 from truetally.guarding.tensors import shard
+from truetally.hooks import is_scripted
 from truetally.recording import Tally
 from truetally.report import Report
 from truetally.states import Mean
@@ -98,6 +99,7 @@ class Guard:
             warn(f"the guard cannot see the steps of {name}, so it is off; training goes on")
         else:
             self._start()
+            _warn_of_scripts(model)
 
     @property
     def findings(self) -> list[Finding]:
@@ -153,7 +155,8 @@ class Guard:
 
     def flushed(self, report: Report) -> None:
         """Judge a window. The Tally calls this."""
-        alarms = [finding for finding in self._judge.take(report) if finding.is_alarm]
+        brought = self._notebook.shield.call(self._judge.take, report) or []
+        alarms = [finding for finding in brought if finding.is_alarm]
         for finding in alarms if self._tally.rank == 0 else ():
             if not self._subscription.print(_line(finding)):
                 logging.getLogger("truetally").warning("%s", printable(_line(finding)))
@@ -166,7 +169,8 @@ class Guard:
 
     def _start(self) -> None:
         parts = self._notebook, self._model, self._optimizers, self._subscription.layout
-        self._steps = Steps(*parts, self._past, self._every, self._replicas)
+        options = self._past, self._every, self._replicas
+        self._steps = self._notebook.shield.call(Steps, *parts, *options)
 
     def _unhook(self) -> None:
         if self._steps is not None:
@@ -176,6 +180,19 @@ class Guard:
     def _fail(self, error: Exception) -> None:
         """Stop watching, but go on judging, so that all ranks still stop at the same flush."""
         warn(f"the guard is off on rank {self._tally.rank}, after {error!r}; training goes on")
+
+
+def _warn_of_scripts(model: nn.Module) -> None:
+    modules = model.named_modules()
+    names = [
+        name for name, module in modules if is_scripted(module) and any(module.named_parameters())
+    ]
+    if names:
+        where = f"the module {names[0]!r}" if names[0] else "this model"
+        warn(
+            f"the guard cannot see inside TorchScript, which {where} is: it finds no eval-mode "
+            "there, and cannot tell an unused part from one that is cut off. All else is watched"
+        )
 
 
 def _line(finding: Finding) -> str:

@@ -7,6 +7,7 @@ from torch import nn
 from truetally import internals
 from truetally.analysis.checks.guard.evidence import some
 from truetally.guarding.notebook import Notebook
+from truetally.hooks import is_scripted
 from truetally.states.guard import EVALUATING
 
 _IN_A_ROW = 3
@@ -57,6 +58,8 @@ class Modes:
 
 def _depends_on_mode(module: nn.Module) -> bool:
     """Tell whether `eval()` changes what a module computes."""
+    if is_scripted(module):  # a trace keeps the mode that it was made in
+        return False
     if isinstance(module, _DROPOUTS):
         return module.p > 0
     if isinstance(module, nn.MultiheadAttention | nn.RNNBase):

@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from truetally import internals
 from truetally.distributed.wire import Slot
-from truetally.errors import reraise_interruption
-from truetally.guarding.hooks import Function, Hook
+from truetally.hooks import Function, Hook, Shield
 from truetally.recording import Tally
+from truetally.recording.context import is_capturing
 from truetally.recording.listeners import Subscription
 from truetally.states import State
 from truetally.states.guard import Sighting
@@ -22,19 +21,21 @@ class Notebook:
     """One rank's way into the Tally. `failed` takes any error of the guard's own."""
 
     def __init__(self, tally: Tally, subscription: Subscription, failed: Function) -> None:
-        self.tally, self._subscription, self._failed = tally, subscription, failed
-        self.has_failed = False
+        self.tally, self._subscription = tally, subscription
+        self.shield = Shield(failed)
         self.locate()
-        internals.never_compile_alone(Hook.__call__)
 
     def locate(self) -> None:
         """Ask the Tally where this rank stands, which changes if it joins a group later."""
         self.rank, self.world_size = self.tally.rank, self.tally.world_size
         self.me = 1 << self.rank  # the set of ranks that holds just this one
 
-    def hook(self, function: Function, traced: Function | None = None) -> Hook:
-        """Return a hook whose first error turns all of the guard's hooks off."""
-        return Hook(partial(self._call, function), traced)
+    def hook(self, function: Function, traced: Function | None = lambda *_: None) -> Hook:
+        """Return a hook whose first error turns all of the guard's hooks off.
+
+        In a compiled graph it does what `traced` does. With None, it breaks the graph and runs.
+        """
+        return self.shield.hook(partial(_unless_captured, function), traced)
 
     def add(self, name: str, state: State) -> None:
         """Record a state that the host knows."""
@@ -57,16 +58,13 @@ class Notebook:
             entries = build(*(_filled(held, iter(arrays)) if arrays else held))
             return [((key, "") if isinstance(key, str) else key, state) for key, state in entries]
 
-        self._subscription.record(waiting, settle)
+        # A device's values are settled in the flush, and so outside any hook.
+        self._subscription.record(waiting, lambda arrays: self.shield.call(settle, arrays) or [])
 
-    def _call(self, function: Function, *args: Any) -> None:
-        try:
-            if not self.has_failed:
-                function(*args)
-        except Exception as error:
-            reraise_interruption(error)
-            self.has_failed = True
-            self._failed(error)
+
+def _unless_captured(function: Function, *args: Any) -> None:
+    if not is_capturing():
+        function(*args)
 
 
 def _read_on_the_host(value: Any, waiting: list[Tensor]) -> Any:

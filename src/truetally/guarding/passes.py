@@ -71,7 +71,9 @@ class Passes:
     def _hook(self, modules: Sequence[nn.Module]) -> None:
         self._entries = [entry for module in modules for entry in _entries(module)]
         hook = self._notebook.hook(self._after, self._while_tracing)
-        self._handles += [m.register_forward_hook(hook, with_kwargs=True) for m in self._entries]
+        self._handles += [
+            hook.attach(m, "register_forward_hook", with_kwargs=True) for m in self._entries
+        ]
 
     def _after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if not torch.is_grad_enabled() or self._backward_pass() != -1:
@@ -100,16 +102,25 @@ class Passes:
     def _while_tracing(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         """Only inputs go to the graph's operator: an output would change how the graph is fused."""
         if torch.is_grad_enabled():
-            given = [_labels(args, kwargs), *tensors_in((args, kwargs))]
+            try:
+                given, training = (
+                    [_labels(args, kwargs), *tensors_in((args, kwargs))],
+                    module.training,
+                )
+            except Exception:  # a warning from here would break the graph, so its operator fails
+                given, training = [], None
             plain = [tensor if type(tensor) is Tensor else None for tensor in given]
             # A tensor on the host keeps the operator out of CUDA graphs, which run no Python.
-            self._emitter.emit((module.training,), [torch.empty(0, device="cpu"), *plain])
+            self._emitter.emit((training,), [torch.empty(0, device="cpu"), *plain])
 
-    def _after_traced(self, constants: tuple[bool], parts: list[Tensor | None]) -> None:
+    def _after_traced(self, constants: tuple[bool | None], parts: list[Tensor | None]) -> None:
+        (training,) = constants
+        if training is None:
+            raise TypeError("the compiled model's inputs cannot be read")
         self.ever_called = self.is_compiled = True
         if self._handles and self._backward_pass() == -1 and not self._notebook.tally.is_paused:
             _, labels, *inputs = parts
-            self._trained(self._look([t for t in inputs if t is not None], labels, *constants))
+            self._trained(self._look([t for t in inputs if t is not None], labels, training))
 
     def _look(self, inputs: list[Tensor], labels: Tensor | None, training: bool) -> Pass:
         data = [tensor for tensor in inputs if not tensor.requires_grad]  # and not activations

@@ -13,6 +13,7 @@ from truetally.analysis.checks.guard.evidence import state
 from truetally.analysis.checks.guard.nonfinite import BACKWARD, FORWARD, UPDATE
 from truetally.analysis.checks.guard.same_batch import IN_A_ROW
 from truetally.distributed.layout import Layout
+from truetally.errors import warn
 from truetally.guarding import schedule
 from truetally.guarding.batches import Batches
 from truetally.guarding.gradients import Starved, Unheld
@@ -29,6 +30,7 @@ from truetally.states.guard import Occasions, Series, Sighting
 FIRST_LOOKS = 3
 
 _PASSES_AT_MOST = 256
+_UNCALLED_AT_MOST = 10  # steps, long after the model's parts have been hooked too
 
 
 class _Track:
@@ -74,13 +76,10 @@ class Steps:
         )
         self._handles = []
         for track in self._tracks:
-            before, after = (
+            for function, when in ((self._before, "pre"), (self._after, "post")):
                 # The compiler ends its graph at an optimizer's step anyway.
-                torch.compiler.disable(notebook.hook(partial(hook, track)).__call__)
-                for hook in (self._before, self._after)
-            )
-            self._handles.append(track.optimizer.register_step_pre_hook(before))
-            self._handles.append(track.optimizer.register_step_post_hook(after))
+                hook = notebook.hook(partial(function, track), traced=None)
+                self._handles.append(hook.attach(track.optimizer, f"register_step_{when}_hook"))
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -180,6 +179,11 @@ class Steps:
             if track.taken == schedule.COMPARED:
                 self._compare_with_the_past()
         self._passes.widen()
+        if step - self._start == _UNCALLED_AT_MOST and not self._passes.ever_called:
+            warn(
+                f"the guard has seen no call of its model in {_UNCALLED_AT_MOST} steps, so it "
+                "watches no batches, labels or outputs: give it the model that the loop calls"
+            )
         self._unheld.step(step)
         modes = [seen.evaluating for seen in passes]
         self._modes.step(step, modes or [self._is_evaluating(self._model.training)])

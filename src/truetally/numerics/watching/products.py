@@ -1,6 +1,8 @@
 """Fake quantisation of the three matrix products of a linear layer."""
 
+import weakref
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truetally import internals
-from truetally.errors import InputError
+from truetally.errors import InputError, warn
+from truetally.hooks import Hook, Shield, is_scripted
 from truetally.numerics.measurement import quantize
 from truetally.numerics.targets import MX, Target
 
@@ -20,10 +23,13 @@ PRODUCTS = {
 }
 # Blocks run along the axis that a product sums over. For these operands that is the first.
 _COLUMNWISE = {("dgrad", "weight"), ("wgrad", "gradient"), ("wgrad", "activation")}
+_QUANTISED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def is_linear(module: nn.Module) -> bool:
     """Whether this is a plain `nn.Linear`, or the transposed one of Hugging Face's GPT-2."""
+    if is_scripted(module):
+        return False
     return type(module).forward is nn.Linear.forward or _is_transposed(module)
 
 
@@ -32,21 +38,34 @@ def _is_transposed(module: nn.Module) -> bool:
 
 
 class Products:
-    """Replaces one layer's `forward`. `casts` has a target for some pairs of product and tensor."""
+    """Replaces one layer's output. `casts` has a target for some pairs of product and tensor.
+
+    The layer's own product is still calculated, and dropped: another `forward` would save that,
+    but would be part of every copy of the model.
+    """
 
     def __init__(self, name: str, module: nn.Module, casts: Mapping[tuple[str, str], Target]):
-        if "forward" in vars(module):
+        if "forward" in vars(module) or module in _QUANTISED:
             raise InputError(f"the forward of {name!r} is already replaced; remove() that first")
-        self._module: Any = module
+        self._module = module
         self._casts = casts
+        self._shield = Shield(
+            lambda error: warn(
+                f"{name!r} is not always quantised, after {error!r}; training goes on"
+            )
+        )
 
     def install(self) -> None:
         """Start quantising."""
-        self._module.forward = self._forward
+        options = {"with_kwargs": True, "prepend": True}
+        hook = Hook(partial(self._shield.call, self._forward))
+        self._handle = hook.attach(self._module, "register_forward_hook", **options)
+        _QUANTISED.add(self._module)
 
     def remove(self) -> None:
-        """Give the layer its own `forward` back."""
-        del self._module.forward
+        """Give the layer its own output back."""
+        self._handle.remove()
+        _QUANTISED.discard(self._module)
 
     def cast(self, product: str, tensor: str, matrix: Tensor) -> Tensor:
         """Return the matrix as that product should see it."""
@@ -54,11 +73,12 @@ class Products:
         if target is None:
             return matrix
         axis = 0 if isinstance(target, MX) and (product, tensor) in _COLUMNWISE else None
-        return quantize(matrix, target, axis=axis).to(matrix.dtype)
+        rounded = self._shield.call(lambda: quantize(matrix, target, axis=axis).to(matrix.dtype))
+        return matrix if rounded is None else rounded
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _forward(self, input: Tensor) -> Tensor:
-        module, device = self._module, input.device.type
+    def _forward(self, module: Any, args: Any, kwargs: Any, _: Tensor) -> Tensor:
+        input = [*args, *kwargs.values()][0]
+        device = input.device.type
         operands = [
             input,
             module.weight.T if _is_transposed(module) else module.weight,

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from truetally import internals
 from truetally.errors import warn
+from truetally.hooks import Function, Shield
 from truetally.numerics.watching.layers import weight_of
 
 TENSORS = ("activation", "weight", "output", "gradient", "dgrad", "wgrad")
@@ -26,10 +27,11 @@ class Tap:
     """
 
     def __init__(
-        self, module: nn.Module, observe: Callable[[str, Tensor], None], stays: bool
+        self, module: nn.Module, observe: Callable[[str, Tensor], None], shield: Shield, stays: bool
     ) -> None:
         self._module = module
         self._observe = observe
+        self._hook = shield.hook
         self._stays = stays
         self._wanted: Collection[str] = ()
         self._handles: list[RemovableHandle] = []
@@ -43,26 +45,22 @@ class Tap:
         if not (tensors or self._stays):
             self.remove()
         elif not self._handles:
-            before, after = (
-                torch.compiler.disable(self._before),
-                torch.compiler.disable(self._after),
-            )
-            self._handles = [
-                self._module.register_forward_pre_hook(before, with_kwargs=True),
-                # Checkpointing cuts a recomputation short with an exception.
-                self._module.register_forward_hook(after, always_call=True),
-            ]
+            self._attach(self._before, "register_forward_pre_hook", with_kwargs=True)
+            # Checkpointing cuts a recomputation short with an exception.
+            self._attach(self._after, "register_forward_hook", always_call=True)
             if hasattr(weight_of(self._module), "placements"):
-                note = torch.compiler.disable(self._note_mesh)
-                self._handles.append(self._module.register_forward_hook(note, prepend=True))
+                self._attach(self._note_mesh, "register_forward_hook", prepend=True)
 
     def remove(self) -> None:
         """Take the hooks off."""
         while self._handles:
             self._handles.pop().remove()
 
+    def _attach(self, function: Function, register: str, **options: bool) -> None:
+        self._handles.append(self._hook(function).attach(self._module, register, **options))
+
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if module is not self._module:  # a deep copy of the model takes the hooks along
+        if module is not self._module:  # a shallow copy, such as a replica, shares the hooks
             return
         # FSDP's own hook has just gathered the weight, and will free it after the call.
         inputs = list(_floats((args, kwargs)))
@@ -115,10 +113,14 @@ class Tap:
         whole = base.numel() == output.numel() and base.is_contiguous() and output.is_contiguous()
         if base is not output and whole and base.grad_fn is not None and id(base) not in borrowed:
             base.register_hook(
-                lambda g: self._offer("gradient", None if g is None else g.reshape(shape), place)
+                self._hook(
+                    lambda g: self._offer(
+                        "gradient", None if g is None else g.reshape(shape), place
+                    )
+                )
             )
         else:
-            output.register_hook(partial(self._offer, "gradient", place=place))
+            output.register_hook(self._hook(partial(self._offer, "gradient", place=place)))
 
     def _tap_edge(self, name: str, edge: Edge, nodes: list[Any]) -> None:
         """Observe what this call alone sends along an edge, which other layers may share."""
@@ -139,7 +141,7 @@ class Tap:
                 self._offer(name, sum(found[1:], found[0]) if found else None)
 
         for node, slot in senders:
-            node.register_hook(partial(collect, slot))
+            node.register_hook(self._hook(partial(collect, slot)))
 
     def _offer(self, name: str, tensor: Tensor | None, place: Place = None) -> None:
         if name in self._wanted and tensor is not None and tensor.is_floating_point():

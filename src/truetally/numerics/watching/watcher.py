@@ -13,6 +13,7 @@ from typing_extensions import Self
 from truetally import internals
 from truetally.distributed.layout import Replicated
 from truetally.errors import InputError, warn
+from truetally.hooks import Shield, is_scripted
 from truetally.numerics import torchao
 from truetally.numerics.subclasses import plain_tensor
 from truetally.numerics.targets import (
@@ -30,6 +31,7 @@ from truetally.numerics.watching.probes import Probe, Schedule, View
 from truetally.numerics.watching.products import Products
 from truetally.numerics.watching.taps import TENSORS, CompilerAlert, Tap
 from truetally.recording import Tally
+from truetally.recording.context import is_capturing
 from truetally.states import FirstNonFinite
 
 Targets = str | Target | Iterable[str | Target] | None
@@ -114,7 +116,12 @@ class Watcher:
         replicated_weights: Replicated,
         alert: CompilerAlert | None = None,
     ) -> None:
+        if scripted := [name for name, (module, _) in watched.items() if is_scripted(module)]:
+            names = ", ".join(map(repr, scripted[:5])) + " and others" * (len(scripted) > 5)
+            warn(f"the watcher leaves out {names}: it cannot see inside TorchScript")
+            watched = {name: layer for name, layer in watched.items() if name not in scripted}
         self._alert = alert
+        self._shield = Shield(self._fail)
         self._warned: set[str] = set()
         self._tally = tally
         self._products = products
@@ -123,7 +130,7 @@ class Watcher:
         self._probes = {name: probes for name, (_, probes) in watched.items()}
         stays = alert is not None and not alert.is_heard
         self._taps = {
-            name: Tap(module, partial(self._observe, name, module), stays)
+            name: Tap(module, partial(self._observe, name, module), self._shield, stays)
             for name, (module, _) in watched.items()
         }
         self._schedules = {probe.schedule for probes in self._probes.values() for probe in probes}
@@ -174,7 +181,8 @@ class Watcher:
     def _begin(self) -> None:
         self._weighed.clear()
         self._sentinel.step()
-        due = {schedule for schedule in self._schedules if schedule(self._step)}
+        schedules = () if self._shield.has_failed else self._schedules
+        due = {schedule for schedule in schedules if schedule(self._step)}
         if due == self._due:
             return
         self._due = due
@@ -186,6 +194,9 @@ class Watcher:
 
     def _observe(self, layer: str, module: nn.Module, tensor: str, x: Any) -> None:
         if self._tally.is_paused or x.is_meta:
+            return
+        if is_capturing():
+            self._warn_once("its replays run no Python", "the watcher leaves out a CUDA graph")
             return
         if tensor == "weight":
             # An evaluation between two steps must not use up the next one's turn.
@@ -232,6 +243,10 @@ class Watcher:
         found = self._sentinel.note(layer, tensor, self._step, witness(x, record))
         if found is not None:
             self._tally.add("numerics/first_nonfinite", found, replicated=False)
+
+    def _fail(self, error: Exception) -> None:
+        where = f"on rank {self._tally.rank} from step {self._step}"
+        warn(f"the watcher is off {where}, after {error!r}; training goes on")
 
     def _warn_once(self, reason: str, outcome: str) -> None:
         if reason not in self._warned:
