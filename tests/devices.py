@@ -1,7 +1,8 @@
 """Stand-ins that let a machine without a GPU run the code paths for one, and a clock to set."""
 
+import gc
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import stand_in
@@ -44,6 +45,12 @@ def transfers():
     return stand_in.require().transfers
 
 
+def device_bytes():
+    """Return how much of the stand-in's memory is in use."""
+    gc.collect()
+    return stand_in.require().allocated
+
+
 @contextmanager
 def _sync_debug_mode(mode):
     before = torch.cuda.get_sync_debug_mode()
@@ -77,8 +84,7 @@ def never_waiting():
 
 def waiting():
     """Allow waits again inside a block, as for a test's own reads."""
-    use_cuda()
-    return _sync_debug_mode("default")
+    return _sync_debug_mode("default") if torch.cuda.is_available() else nullcontext()
 
 
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
@@ -165,6 +171,5 @@ class Graph(TorchDispatchMode):
 
 def pretend_that_graphs_are_cudas(monkeypatch):
     """Make torch say that a CUDA graph is being captured whenever a `Graph` is."""
-    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-    for name in ("is_initialized", "is_current_stream_capturing"):
-        monkeypatch.setattr(torch.cuda, name, lambda: Graph.capturing)
+    stand_in.switch_on()
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: Graph.capturing)

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from devices import Clock, remote
+from devices import Clock, on_cuda
 from ranks import on_ranks
 
 import truetally as tt
@@ -31,7 +31,7 @@ def bleu_lengths(tally, rank):
 
 def unequal_weights(tally, rank):
     if rank < 2:
-        tally.mean("x", remote(1.0), weight=2 - rank)
+        tally.mean("x", on_cuda(1.0), weight=2 - rank)
     return {"x": 1.0, "x/weight": 3}
 
 
@@ -114,7 +114,7 @@ def gradient_shards(tally, rank):
 def steps_count_once(tally, rank):
     for index in range(4):
         with tally.step() as step:
-            step.discard("overflow", when=remote(index == 0 or index == rank == 1))
+            step.discard("overflow", when=on_cuda(index == 0 or index == rank == 1))
     return {"steps": 4, "steps/discarded": 2}
 
 

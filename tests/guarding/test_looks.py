@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from devices import Remote, needs_fsdp_on_cpu
+from devices import needs_fsdp_on_cpu, never_waiting, transfers, use_cuda
 from ranks import on_ranks
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
@@ -143,14 +143,18 @@ class OnADevice:
     layout = "single"
 
     def make_model(self):
-        model = super().make_model()
-        for module in model.modules():
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                setattr(module, name, nn.Parameter(parameter.detach().as_subclass(Remote)))
-        return model
+        use_cuda()
+        return super().make_model().cuda()
+
+    def make_optimizer(self):
+        return torch.optim.AdamW(self.model.parameters(), self.rate, fused=True)
 
     def batch(self, step):
-        return tuple(part.as_subclass(Remote) for part in super().batch(step))
+        return tuple(part.cuda(non_blocking=True) for part in super().batch(step))
+
+    def take_step(self):
+        with never_waiting():
+            super().take_step()
 
 
 @pytest.mark.parametrize(
@@ -165,16 +169,16 @@ class OnADevice:
     ],
 )
 def test_on_a_device_only_the_flush_reads_and_the_findings_are_the_same(case):
-    training = type("Remote", (OnADevice, case), {})()
+    training = type("Cuda", (OnADevice, case), {})()
     expected = case(layout="single").run().findings
     training.start()
     for _ in range(25):
-        before = Remote.transfers
+        before = transfers()
         training.take_step()
-        assert Remote.transfers == before
+        assert transfers() == before
         if training.step % 5 == 0:
             training.tally.flush(training.step)
-            assert Remote.transfers == before + 1
+            assert transfers() == before + 1
         if training.step == training.resumes_after:
             training.resume()
     assert training.guard.findings == expected

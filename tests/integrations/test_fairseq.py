@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import sacrebleu
 import torch
-from devices import Clock, Remote, on_cpu, remote
+from devices import Clock, on_cpu, on_cuda, transfers, waiting
 
 import truetally as tt
 from truetally.integrations.fairseq import meters, metrics
 
-anywhere = pytest.mark.parametrize("tensor", [on_cpu, remote])
+anywhere = pytest.mark.parametrize("tensor", [on_cpu, on_cuda])
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,8 @@ def clock(monkeypatch):
 
 
 def values(name="default"):
-    return dict(metrics.get_smoothed_values(name))
+    with waiting():
+        return dict(metrics.get_smoothed_values(name))
 
 
 @anywhere
@@ -43,7 +44,7 @@ def test_narrow_dtypes_neither_stall_nor_overflow(tensor):
     assert type(values()["int32"]) is int
 
 
-@pytest.mark.parametrize("tensor", [lambda x, _: x, on_cpu, remote])
+@pytest.mark.parametrize("tensor", [lambda x, _: x, on_cpu, on_cuda])
 def test_a_long_mean_equals_exact_arithmetic(tensor):
     random = np.random.default_rng(0)
     pairs = list(zip(random.lognormal(0, 5, 1500).tolist(), range(1500), strict=True))
@@ -54,14 +55,15 @@ def test_a_long_mean_equals_exact_arithmetic(tensor):
 
 
 def test_logging_never_reads_a_device():
-    before = Remote.transfers
+    before = transfers()
     with metrics.aggregate("train"):
         for _ in range(600):
-            metrics.log_scalar("loss", remote(2.0), remote(3))
-            metrics.log_scalar("_counts", remote([1, 2]))
-            metrics.log_speed("wps", remote(3))
-    assert Remote.transfers == before
-    assert metrics.get_meter("train", "_counts").sum.tolist() == [600, 1200]
+            metrics.log_scalar("loss", on_cuda(2.0), on_cuda(3))
+            metrics.log_scalar("_counts", on_cuda([1, 2]))
+            metrics.log_speed("wps", on_cuda(3))
+    assert transfers() == before
+    with waiting():
+        assert metrics.get_meter("train", "_counts").sum.tolist() == [600, 1200]
 
 
 @anywhere

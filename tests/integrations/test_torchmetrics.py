@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torchmetrics
-from devices import Remote, remote
+from devices import on_cuda, transfers
 from ranks import on_ranks
 from torchmetrics import classification, regression, text
 
@@ -76,10 +76,10 @@ def test_sums_do_not_stall_as_float32_would():
 
 def test_recording_reads_no_device_and_keeps_no_graph():
     tally, error = tt.Tally(sinks=[]), Summed(regression.MeanSquaredError())
-    before = Remote.transfers
-    state = error(remote([1.0, 3.0]).requires_grad_(), remote([0.0, 0.0]))
+    before = transfers()
+    state = error(on_cuda([1.0, 3.0]).requires_grad_(), on_cuda([0.0, 0.0]))
     tally.add("mse", state)
-    assert Remote.transfers == before and not any(t.requires_grad for t in state.tensors())
+    assert transfers() == before and not any(t.requires_grad for t in state.tensors())
     assert tally.flush(1)["mse"] == 5
 
 

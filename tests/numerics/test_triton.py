@@ -74,20 +74,19 @@ def test_the_kernel_compiles_for_sm_90():
 
 def fall_back():
     import torch
-    from devices import remote
+    from devices import use_cuda
 
     import truetally as tt
     from truetally.numerics import casts, measurement, records, targets
-    from truetally.reduce import bodies
 
-    bodies.TRITON_DEVICES.add("cpu")  # where no kernel can be launched
+    use_cuda()
     x = torch.tensor([1e-4, 1.0, 500.0])
     cast = casts.plan(x, targets.resolve("e4m3"))
     with pytest.warns(tt.TallyWarning, match="Triton's kernels do not work") as caught:
-        found = [measurement.scan(remote(x), cast).cpu().numpy() for _ in range(2)]
+        found = [measurement.scan(x.cuda(), cast).cpu().numpy() for _ in range(2)]
     assert len(caught) == 1
     assert {records.settle(record, "e4m3", "e4m3").read()["overflows"] for record in found} == {1}
 
 
 def test_a_device_that_cannot_run_the_kernel_warns_once_and_measures_all_the_same():
-    in_a_process(fall_back, TRITON_INTERPRET="0")
+    in_a_process(fall_back, TRITON_INTERPRET="0", TRUETALLY_TRITON="")

@@ -6,14 +6,14 @@ from functools import partial
 
 import pytest
 import torch
-from devices import Remote, needs_fsdp_on_cpu, on_cpu, remote
+from devices import needs_fsdp_on_cpu, on_cpu, on_cuda, transfers
 from numerics.samples import assert_agree
 from ranks import on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import truetally as tt
-from truetally.numerics import MX, NVFP4, measure, measurement, reference, watch
+from truetally.numerics import MX, NVFP4, measure, watch
 from truetally.numerics.watching.nonfinite import Sentinel, _Suspects
 from truetally.numerics.watching.taps import CompilerAlert
 
@@ -268,11 +268,11 @@ def test_suspects_that_wait_on_a_device_settle_to_the_first(first):
         assert tally.flush(1)["first/fc/output"] == first
 
 
-def test_a_device_is_not_read_before_the_flush(monkeypatch):
+def test_a_device_is_not_read_before_the_flush():
     options = {"tensors": ["activation", "output"], "target": ["fp8_delayed_scaling", "nvfp4"]}
 
     def run(place):
-        model, tally = Block(), tt.Tally(sinks=[])
+        model, tally = Block().to(place(0).device, non_blocking=True), tt.Tally(sinks=[])
         with watch(model, tally, **options) as watcher:
             for x in batch(3).detach():
                 model(place(x))
@@ -280,12 +280,11 @@ def test_a_device_is_not_read_before_the_flush(monkeypatch):
         return tally
 
     expected = run(on_cpu).flush(3).states
-    monkeypatch.setattr(measurement, "_kernel", lambda _: reference.scan)
-    before = Remote.transfers
-    tally = run(remote)
-    assert Remote.transfers == before
+    before = transfers()
+    tally = run(on_cuda)
+    assert transfers() == before
     found = tally.flush(3).states
-    assert Remote.transfers > before
+    assert transfers() > before
     for key, state in expected.items():
         assert_agree(found[key], state, key)
 

@@ -1,5 +1,5 @@
 import pytest
-from devices import Clock, on_cpu, remote
+from devices import Clock, on_cpu, on_cuda
 
 import truetally as tt
 
@@ -14,7 +14,7 @@ def tally(clock):
     return tt.Tally(sinks=[], clock=clock)
 
 
-@pytest.fixture(params=[on_cpu, remote])
+@pytest.fixture(params=[on_cpu, on_cuda])
 def tensor(request):
     """Makes tensors that take the host's path, or the path for other devices."""
     return request.param

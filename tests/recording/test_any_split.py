@@ -9,7 +9,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from devices import on_cpu, remote
+from devices import on_cpu, on_cuda
 from ranks import on_ranks
 
 import truetally as tt
@@ -34,7 +34,7 @@ def observations(seed):
 
 
 def record(tally, rows, rng):
-    convert = rng.choice([np.asarray, on_cpu, remote])
+    convert = rng.choice([np.asarray, on_cpu, on_cuda])
     if rng.random() < 0.5:
         batches = [(*map(np.array, row[:3]), None) for row in rows if row[3]]
     else:

@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 import pytest
 import torch
+from devices import waiting
 from sklearn import metrics
 
 import truetally as tt
@@ -55,7 +56,9 @@ def test_no_two_scores_are_ever_put_in_the_wrong_order(tensor):
     near = [edges, np.nextafter(edges, 0), np.nextafter(edges, math.inf), edges + 2**-24]
     scores = np.unique([near, np.negative(near)])
     bins = auroc._bins(scores)
-    assert torch.equal(auroc._bins(tensor(scores)).cpu(), torch.from_numpy(bins))
+    found = auroc._bins(tensor(scores))
+    with waiting():
+        assert torch.equal(found.cpu(), torch.from_numpy(bins))
     steps = np.diff(bins)
     assert (steps >= 0).all() and (bins[1:][steps == 0] % 2 == 1).all()
     assert 0 <= bins[0] < bins[-1] < auroc._BINS

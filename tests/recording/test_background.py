@@ -3,7 +3,7 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
-from devices import Remote, remote
+from devices import never_waiting, on_cuda
 from ranks import on_ranks
 
 import truetally as tt
@@ -34,8 +34,8 @@ def test_it_runs_beside_the_trainings_own_collectives(tmp_path, in_two_levels):
                 dist.all_reduce(gradient)
                 assert gradient == 4 * step
                 with tally.step() as this:
-                    tally.sum("n", remote(step * rank))
-                    this.discard("overflow", when=remote(step == 7))
+                    tally.sum("n", on_cuda(step * rank))
+                    this.discard("overflow", when=on_cuda(step == 7))
                 if step % 10:
                     futures.append(tally.flush_async(step))
                 else:
@@ -61,11 +61,11 @@ def test_the_caller_reads_no_device_and_waits_only_when_the_queue_is_full():
     tally = tt.Tally(sinks=[gate])
     futures = [tally.flush_async(0)]
     assert gate.reached.wait(60)
-    before = Remote.transfers
-    for step in range(1, QUEUE_AT_MOST):
-        tally.sum("n", remote(step))
-        futures.append(tally.flush_async(step))
-    assert Remote.transfers == before and not futures[-1].cancel()
+    with never_waiting():
+        for step in range(1, QUEUE_AT_MOST):
+            tally.sum("n", on_cuda(step))
+            futures.append(tally.flush_async(step))
+    assert not futures[-1].cancel()
 
     one_too_many = threading.Thread(target=tally.flush_async, args=(9,))
     one_too_many.start()

@@ -8,7 +8,7 @@ import tracemalloc
 
 import pytest
 import torch
-from devices import Remote, remote
+from devices import on_cuda, transfers
 
 import truetally as tt
 
@@ -31,11 +31,11 @@ def record_everything(tally, tensor):
 
 
 def test_a_device_is_read_only_at_the_flush_and_only_once(tally):
-    before = Remote.transfers
-    record_everything(tally, remote)
-    assert Remote.transfers == before
+    before = transfers()
+    record_everything(tally, on_cuda)
+    assert transfers() == before
     report = tally.flush(1)
-    assert Remote.transfers == before + 1
+    assert transfers() == before + 1
     assert (report["loss"], report["rate"], report["norm"]) == (2.0, 4200, 5.0)
 
 
@@ -59,9 +59,9 @@ def test_a_million_recordings_take_bounded_memory(tally):
 
 def test_a_device_holds_a_bounded_number_of_tensors(tally):
     def alive():
-        return sum(type(thing) is Remote for thing in gc.get_objects())
+        return sum(type(thing) is torch.Tensor and thing.is_cuda for thing in gc.get_objects())
 
-    value, no = remote(1.0), remote(False)
+    value, no = on_cuda(1.0), on_cuda(False)
     before = alive()
     for _ in range(3500):
         tally.mean("x", value)

@@ -12,7 +12,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from devices import Remote, on_cpu, remote
+from devices import device_bytes, on_cpu, on_cuda, transfers
 from ranks import on_ranks
 from sklearn import metrics
 
@@ -50,7 +50,7 @@ def record_a_share(seed, rank, ranks):
     start = 0
     while start < len(data["mask"]):
         stop, owner = start + rng.choice([0, 1, 3, 20]), rng.randrange(ranks - seed % 2 or 1)
-        make, discarded = rng.choice([np.array, on_cpu, remote]), rng.random() < 0.2
+        make, discarded = rng.choice([np.array, on_cpu, on_cuda]), rng.random() < 0.2
         if owner == rank:
             part = {name: make(column[start:stop]) for name, column in data.items()}
             mask, names = part["mask"], [f"q{each}" for each in data["ids"][start:stop]]
@@ -141,8 +141,8 @@ def test_replicas_count_once():
     def replica(rank):
         tally = tt.Tally(sinks=[])
         tally.classify("c", [0, 1], [0, 0], classes=2, replicated=True)
-        tally.auroc("a", remote([0.1, 0.9]), remote([0, 1]), replicated=True)
-        tally.score("s", remote([0, 1]), ids=["p", "q"], replicated=True)
+        tally.auroc("a", on_cuda([0.1, 0.9]), on_cuda([0, 1]), replicated=True)
+        tally.score("s", on_cuda([0, 1]), ids=["p", "q"], replicated=True)
         report = tally.flush(1)
         return [report[f"{name}/count"] for name in "cas"]
 
@@ -157,19 +157,19 @@ def record_all(tally, tensor, scores=(0.2, 0.7, 0.4), targets=(0, 1, 1)):
 
 
 def test_recording_reads_no_device_and_a_flush_reads_it_once(tally):
-    before = Remote.transfers
+    before = transfers()
     for _ in range(3):
-        record_all(tally, remote)
-    assert Remote.transfers == before
-    assert tally.flush(1)["s/count"] == 9 and Remote.transfers == before + 1
+        record_all(tally, on_cuda)
+    assert transfers() == before
+    assert tally.flush(1)["s/count"] == 9 and transfers() == before + 1
 
 
 def test_inputs_and_masks_may_lie_partly_on_the_host(tally):
     mask = [True, True, False]
-    tally.classify("c", remote([[0.0, 1.0]] * 3), [1, 0, 0], mask=mask)
-    tally.auroc("a", [0.1, 0.9, 0.95], np.array([0, 1, 0]), mask=remote(mask))
-    tally.score("s", [1, 0, 0], ids=remote([4, 5, 6]), mask=mask)
-    tally.score("s", remote([1, 0, 0]), ids=[2**70, 5, 6], mask=remote(mask))
+    tally.classify("c", on_cuda([[0.0, 1.0]] * 3), [1, 0, 0], mask=mask)
+    tally.auroc("a", [0.1, 0.9, 0.95], np.array([0, 1, 0]), mask=on_cuda(mask))
+    tally.score("s", [1, 0, 0], ids=on_cuda([4, 5, 6]), mask=mask)
+    tally.score("s", on_cuda([1, 0, 0]), ids=[2**70, 5, 6], mask=on_cuda(mask))
     report = tally.flush(1)
     assert (report["c"], report["a"]) == (0.5, 1.0)
     assert report.states["s"].problems == {4: (1, 1), 5: (2, 0), 2**70: (1, 1)}
@@ -190,7 +190,7 @@ def test_samples_on_a_device_do_not_pile_up_for_ever(tally, monkeypatch):
     monkeypatch.setattr("truetally.recording.observations.SEND_AT", 200)
     for _ in range(50):
         with tally.step():
-            tally.score("s", remote([1, 0, 1]), ids=remote([0, 1, 1]))
+            tally.score("s", on_cuda([1, 0, 1]), ids=on_cuda([0, 1, 1]))
         assert sum(p.size for p in tally._scopes.observations.window.pending.values()) < 400
     report = tally.flush(1)
     assert report.states["s"].problems == {0: (50, 50), 1: (100, 50)} and report["steps"] == 50
@@ -251,7 +251,7 @@ def test_an_unknown_class_raises_or_if_only_a_device_knows_is_undefined(
     record, options = getattr(tally, call), {"classes": 2} if call == "classify" else {}
     with pytest.raises(ValueError, match=cause):
         record("x", predictions, targets, **options)
-    record("x", remote(predictions), remote(targets), **options)
+    record("x", on_cuda(predictions), on_cuda(targets), **options)
     record("masked", predictions, targets, mask=[False], **options)
     with pytest.warns(tt.TallyWarning, match=cause):
         report = tally.flush(1)
@@ -304,7 +304,7 @@ def test_128_000_classes_take_under_10_mb(tally, tensor):
     ids = tensor(np.arange(128_000))
     tally.classify("warm", ids[:2], ids[:2], classes=2)
     tally.flush(0)
-    tensors = held_by_tensors()
+    tensors = device_bytes()
     tracemalloc.start()
     tally.classify("c", ids, ids, classes=128_000)
     tally.flush(1)
@@ -313,13 +313,8 @@ def test_128_000_classes_take_under_10_mb(tally, tensor):
     gc.collect()
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert held + held_by_tensors() - tensors < 10e6
+    assert held + device_bytes() - tensors < 10e6
     assert tally.total()["c/count"] == 128_000
-
-
-def held_by_tensors():
-    storages = (t.untyped_storage() for t in gc.get_objects() if type(t) is Remote)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def test_their_states_obey_the_laws(tally):

@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from devices import Graph, pretend_that_graphs_are_cudas, remote
+from devices import Graph, on_cuda, pretend_that_graphs_are_cudas
 
 import truetally as tt
 from truetally.recording import compiled
@@ -21,7 +21,7 @@ def tally(monkeypatch):
 
 def captured(tally, record):
     """Return what replays `record(x)` with a new value in `x`."""
-    x = remote(0.0)
+    x = on_cuda(0.0)
     with tally.paused():
         record(x)
         with Graph() as graph:
@@ -57,7 +57,7 @@ def test_a_replay_counts_where_the_loop_stands(tally):
             with tally.phase("inner"):
                 replay(2 * value)
             replay(value)
-            step.discard("overflow", when=remote(value > 1e3))
+            step.discard("overflow", when=on_cuda(value > 1e3))
     report = tally.flush(1)
     assert [report[key] for key in ("x", "valid/x", "inner/x")] == [1001, 10, 2000]
     assert [report[key] for key in ("rate", "valid/rate", "inner/rate")] == [11001, 10, 22000]
@@ -93,7 +93,7 @@ def test_the_latest_value_is_the_replays_or_the_hosts_whichever_came_last(tally)
     ],
 )
 def test_what_a_replay_would_leave_out_raises_at_the_capture(tally, call, message):
-    x = remote([0.0, 1.0])
+    x = on_cuda([0.0, 1.0])
     tally.mean("x", x)
     tally.last("last", x[0])
     tally.sum("by", x, by=x.long(), labels=["a", "b"])
@@ -106,7 +106,7 @@ def test_what_a_replay_would_leave_out_raises_at_the_capture(tally, call, messag
 
 def test_a_graph_may_outlive_its_tally(monkeypatch):
     pretend_that_graphs_are_cudas(monkeypatch)
-    tally, x = tt.Tally(sinks=[]), remote(1.0)
+    tally, x = tt.Tally(sinks=[]), on_cuda(1.0)
     tally.sum("x", x)
     with Graph() as graph:
         tally.sum("x", x)

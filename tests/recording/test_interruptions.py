@@ -4,7 +4,7 @@ import itertools
 import sys
 
 import pytest
-from devices import remote
+from devices import on_cuda
 
 import truetally as tt
 
@@ -20,8 +20,8 @@ def filled():
     tally.sum("host", [1], by=[0], labels=["a"])
     with tally.step() as step:
         tally.sum("undecided", 1)
-        step.discard("overflow", when=remote(False))
-    tally.sum("device", remote(1))
+        step.discard("overflow", when=on_cuda(False))
+    tally.sum("device", on_cuda(1))
     return tally
 
 

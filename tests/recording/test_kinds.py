@@ -1,13 +1,12 @@
 """A user's own kind, declared over the reductions, and labels that are many or that change."""
 
-import gc
 import random
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from devices import Remote, remote
+from devices import device_bytes, on_cuda, transfers
 
 import truetally as tt
 from truetally.states.reductions import EXTREMA, HISTOGRAM, SUMS, Batch
@@ -52,14 +51,14 @@ class Classes(tt.Kind, kind="test.classes"):
 
 def test_a_kind_of_ones_own_records_without_waiting_and_takes_every_option(tally, tensor):
     scores, targets = tensor([0.9, 0.6, 0.1, 0.8, 0.3]), tensor([1, 0, 0, -100, 1])
-    before = Remote.transfers
+    before = transfers()
     for discarded in (False, True, False):
         with tally.step() as step:
             groups = {"by": tensor([0, 0, 1, 1, 1]), "labels": ["a", "b"]}
             tally.record("x", Hits, scores.requires_grad_(), targets, threshold=0.7, **groups)
             tally.record("masked", Hits, scores, targets, mask=scores > 0.2)
             step.discard("overflow", when=tensor(discarded))
-    assert Remote.transfers == before
+    assert transfers() == before
     report = tally.flush(1)
     assert report.states["x"] == Hits(6, 8, 0.7) and report.states["masked"] == Hits(2, 6)
     assert (report["x/a"], report["x/b"]) == (1.0, 0.5)
@@ -73,7 +72,7 @@ def test_a_kind_may_ask_for_several_reductions(tally, tensor):
 def test_an_id_out_of_range_raises_on_the_host_and_is_undefined_from_a_device(tally):
     with pytest.raises(ValueError, match=r"test\.classes\('x'\): a value is outside 0 to 2"):
         tally.record("x", Classes, [3], [1.0])
-    tally.record("x", Classes, remote([-1]), remote([1.0]))
+    tally.record("x", Classes, on_cuda([-1]), on_cuda([1.0]))
     with pytest.warns(tt.TallyWarning, match="outside 0 to 2"):
         assert isinstance(tally.flush(1)["x"], tt.Undefined)
 
@@ -98,20 +97,14 @@ def test_a_set_of_labels_is_refused(tally):
         tally.sum("x", [1], by=[0], labels={"a", "b"})
 
 
-def held_bytes():
-    gc.collect()
-    storages = (t.untyped_storage() for t in gc.get_objects() if type(t) is Remote)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
 def test_labels_that_differ_on_each_call_are_right_and_take_bounded_memory(tally, tensor):
-    rng, expected, before = random.Random(0), Counter(), held_bytes()
+    rng, expected, before = random.Random(0), Counter(), device_bytes()
     for call in range(400):
         labels = rng.sample(range(40), rng.randint(1, 6))
         ids = [rng.randrange(len(labels)) for _ in range(5)]
         tally.sum("x", tensor([call] * 5), by=tensor(ids), labels=labels)
         expected.update({f"x/{label}": call * ids.count(i) for i, label in enumerate(labels)})
-    assert held_bytes() - before < 200_000 and len(tally._scopes.observations.window.pending) < 2
+    assert device_bytes() - before < 200_000 and len(tally._scopes.observations.window.pending) < 2
     assert tally.flush(1).to_dict() == {"x": expected.total(), **expected}
     tally.sum("x", tensor([3]), by=tensor([0]), labels=[7, 8])
     assert tally.flush(2).to_dict() == {"x": 3, "x/7": 3, "x/8": 0}
@@ -130,9 +123,9 @@ def test_a_distribution_in_steps_that_a_device_judges_takes_bounded_memory(tally
     def train(steps):
         for index in range(steps):
             with tally.step() as step:
-                tally.distribution("x", remote([1.0, 2.0 + 100 * (index % 2)]))
-                step.discard("overflow", when=remote(index % 2 == 1))
-        return held_bytes()
+                tally.distribution("x", on_cuda([1.0, 2.0 + 100 * (index % 2)]))
+                step.discard("overflow", when=on_cuda(index % 2 == 1))
+        return device_bytes()
 
     assert -train(2) + train(40) < 1000
     report = tally.flush(1)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from devices import remote
+from devices import on_cuda
 
 import truetally as tt
 
@@ -21,7 +21,7 @@ import truetally as tt
         (lambda t: t.mean("x"), TypeError, "either a value or total="),
         (lambda t: t.mean("x", 1, total=1), TypeError, "either a value or total="),
         (lambda t: t.mean("x", 1.0, -1), ValueError, "negative"),
-        (lambda t: t.mean("x", remote(1.0), -1), ValueError, "negative"),
+        (lambda t: t.mean("x", on_cuda(1.0), -1), ValueError, "negative"),
         (lambda t: t.mean("x", [1, 2], [1, -1], mask=[1, 1]), ValueError, "negative"),
         (lambda t: t.loss("x", 1.0), TypeError, "needs weight="),
         (lambda t: t.loss("x", torch.tensor(1.0)), TypeError, "needs weight="),
@@ -64,7 +64,7 @@ def test_a_name_keeps_its_kind_and_settings_from_window_to_window(tally):
 @pytest.mark.parametrize("repeats", [1, 600])
 def test_a_negative_weight_on_a_device_is_undefined_at_the_flush(tally, repeats):
     for _ in range(repeats):
-        tally.mean("x", 1.0, weight=remote(-1))
+        tally.mean("x", 1.0, weight=on_cuda(-1))
     tally.mean("y", 1.0)
     with pytest.warns(tt.TallyWarning, match="'x' is undefined: a weight is negative"):
         report = tally.flush(1)
@@ -72,7 +72,7 @@ def test_a_negative_weight_on_a_device_is_undefined_at_the_flush(tally, repeats)
 
 
 def test_a_stray_group_id_on_a_device_spoils_only_the_groups(tally):
-    tally.sum("x", remote([1, 2]), by=remote([0, 5]), labels=["a"])
+    tally.sum("x", on_cuda([1, 2]), by=on_cuda([0, 5]), labels=["a"])
     with pytest.warns(tt.TallyWarning, match="outside 0 to 0"):
         report = tally.flush(1)
     assert report["x"] == 3 and isinstance(report["x/a"], tt.Undefined)

@@ -6,7 +6,15 @@ import warnings
 
 import pytest
 import torch
-from devices import Graph, on_cpu, operators, pretend_that_graphs_are_cudas, remote
+from devices import (
+    Graph,
+    on_cpu,
+    on_cuda,
+    operators,
+    pretend_that_graphs_are_cudas,
+    use_cuda,
+    waiting,
+)
 from processes import in_a_process
 from reduce import exact
 
@@ -22,13 +30,13 @@ SIZES = [1, 7, 300, 2500]
 def test_each_body_gives_the_exact_figures(monkeypatch, body, seed):
     monkeypatch.setattr(arrays, "NUMBA_AFTER", 0 if body == "numba" else 2**62)
     size = 9000 if seed == 4 else SIZES[seed // 3]
-    exact.run(seed, size, exact.directly(remote if body == "plain" else on_cpu))
+    exact.run(seed, size, exact.directly(on_cuda if body == "plain" else on_cpu))
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_replay_with_new_inputs_gives_the_exact_figures(monkeypatch, seed):
     def make(tally, first):
-        static = [remote(tensor) for tensor in first.values()]
+        static = [on_cuda(tensor) for tensor in first.values()]
         with tally.paused():
             exact.record(tally, *static)
         with Graph() as graph:
@@ -39,7 +47,7 @@ def test_a_replay_with_new_inputs_gives_the_exact_figures(monkeypatch, seed):
                 target.copy_(source)
             graph.replay()
 
-        return once, remote
+        return once, on_cuda
 
     pretend_that_graphs_are_cudas(monkeypatch)
     exact.run(seed, SIZES[seed // 3], make)
@@ -76,31 +84,35 @@ def launches():
     from truetally.reduce import triton_body
 
     seen, launch = [], triton_body._launch
-    triton_body._launch = lambda *call: (seen.append(call), launch(*call))
+
+    def noted(*call):
+        seen.append(call)
+        with waiting():  # the interpreter works on the host's copies
+            launch(*call)
+
+    triton_body._launch = noted
     return seen
 
 
 def interpret():
     from truetally.reduce import triton_body
 
+    use_cuda()
     seen = launches()
-    for name, call in six_calls(tt.Tally(sinks=[]), "cpu", range(2)).items():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch.Tensor, "is_cpu", False)
-            seen.clear()
-            call()
+    for name, call in six_calls(tt.Tally(sinks=[]), "cuda", range(2)).items():
+        seen.clear()
+        call()
         assert len(seen) == 1, name
     # Small blocks make small batches take several rounds, and several programs.
     triton_body.BLOCK, triton_body.ROUNDS = 64, 2
     for seed, size in ((0, 150), (3, 100), (5, 1), (6, 7)):
-        exact.run(seed, size, exact.directly(remote), turns=3)
+        exact.run(seed, size, exact.directly(on_cuda), turns=3)
     assert {call[0] for call in seen} == {triton_body.scan, triton_body.merge}
 
 
 def earn_trust():
     from truetally.reduce import triton_body
 
-    bodies.TRITON_DEVICES.add("cpu")
     if os.environ["FAULT"] == "wrong":
         triton_body.LIMB.value -= 1
     tally, seen = tt.Tally(sinks=[]), launches()
@@ -109,9 +121,9 @@ def earn_trust():
         warnings.filterwarnings("ignore", category=RuntimeWarning)
         used = []
         for step in range(3):
-            tally.sum("n", remote([2**30 + 1, 2]))
+            tally.sum("n", on_cuda([2**30 + 1, 2]))
             seen.clear()
-            tally.sum("n", remote([1, 0]))
+            tally.sum("n", on_cuda([1, 0]))
             used.append(bool(seen))
             assert tally.flush(step)["n"] == 2**30 + 4
     messages = [str(w.message) for w in caught if w.category is tt.TallyWarning]
@@ -144,7 +156,7 @@ def compile_for_ampere_and_hopper():
 
     triton_body._launch = note
     triton_body.probe(torch.device("cpu"))
-    exact.record(tt.Tally(sinks=[]), *map(remote, exact.draw(6, 0, 8).values()))
+    exact.record(tt.Tally(sinks=[]), *map(on_cuda, exact.draw(6, 0, 8).values()))
     assert len(variants) > 15
     for index, source in enumerate(variants.values()):
         # The probe's variants use every feature, and are built for both.
@@ -166,7 +178,12 @@ def test_the_kernel_compiles_for_sm_80_and_sm_90():
 @needs_triton
 @pytest.mark.parametrize("fault", ["", "wrong", "cannot run"])
 def test_a_device_takes_the_kernel_only_after_its_probe_has_agreed(fault):
-    in_a_process(earn_trust, TRITON_INTERPRET=str(int(fault != "cannot run")), FAULT=fault)
+    in_a_process(
+        earn_trust,
+        TRITON_INTERPRET=str(int(fault != "cannot run")),
+        TRUETALLY_TRITON="",
+        FAULT=fault,
+    )
 
 
 def test_the_switch_takes_only_0_or_1(monkeypatch):

@@ -7,6 +7,7 @@ what `torch.cuda` calls. Once loaded it stays, but while it is off torch reports
 
 import ctypes
 import functools
+import os
 
 import pytest
 
@@ -52,7 +53,7 @@ def switch_on(devices=1):
     state = require()
     if not state.devices:
         state.devices = devices
-        _patches.setenv("TRUETALLY_TRITON", "0")
+        _patches.setenv("TRUETALLY_TRITON", os.environ.get("TRUETALLY_TRITON", "0"))
         for module, names in bindings.by_module(state).items():
             for name, value in names.items():
                 _patches.setattr(module, name, value, raising=False)

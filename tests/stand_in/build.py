@@ -37,7 +37,7 @@ def _compile(built):
     if not shutil.which("g++"):
         raise Unavailable("the stand-in for CUDA needs g++")
     home, partial = Path(torch.__file__).parent, built.with_suffix(".partial")
-    command = ["g++", "-std=c++20", "-shared", "-fPIC", SOURCE, "-o", partial]
+    command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", SOURCE, "-o", partial]
     command += [f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"]
     command += ["-isystem", home / "include", "-L", home / "lib", "-ltorch_cpu", "-lc10"]
     compiler = subprocess.run(command, capture_output=True, text=True)

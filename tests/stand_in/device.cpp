@@ -89,6 +89,9 @@ void lay_out(const Tensor& tensor, const Tensor& like) {
 
 Tensor view_of(Storage storage, const Tensor& like) {
   DispatchKeySet keys(storage.device().is_cuda() ? DispatchKey::CUDA : DispatchKey::CPU);
+  // A view of an ordinary tensor stays ordinary in inference mode.
+  std::optional<InferenceMode> mode;
+  if (InferenceMode::is_enabled() != like.is_inference()) mode.emplace(like.is_inference());
   auto view = at::detail::make_tensor<TensorImpl>(std::move(storage), keys, like.dtype());
   lay_out(view, like);
   view._set_conj(like.is_conj());

@@ -55,7 +55,7 @@ class Summed:
         tensors = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor))
         device = next((tensor.device for tensor in tensors), metric.device)
         if device != metric.device:
-            metric.to(device)
+            metric.to(device, non_blocking=device.type != "cpu")
         for name, default in metric._defaults.items():
             setattr(metric, name, _zeros_like(default, device))
         metric.update(*args, **kwargs)

@@ -81,8 +81,10 @@ def _send(tensors: list[Tensor]) -> Callable[[], Tensor]:
     copy, arrived = packed.to("cpu", non_blocking=True), stream.record_event()
 
     def receive() -> Tensor:
-        if not arrived.query():
-            arrived.synchronize()
+        # A new thread stands on GPU 0, where asking about an event would make each rank a context.
+        with torch.cuda.device(stream.device):
+            if not arrived.query():
+                arrived.synchronize()
         return copy
 
     return receive
