@@ -10,6 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+# For tests that switch it on in another process, from where they cannot skip.
+needs_stand_in = pytest.mark.skipif(isinstance(stand_in.load(), str), reason=str(stand_in.load()))
 needs_fsdp_on_cpu = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on a CPU"
 )

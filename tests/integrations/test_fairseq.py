@@ -78,7 +78,8 @@ def test_a_value_is_copied_and_its_graph_freed(tensor):
     leaf = weakref.ref(leaf)
     gc.collect()
     assert leaf() is None and values()["x"] == 2.0
-    assert metrics.get_meter("default", "array").val.tolist() == [1.0, 2.0]
+    with waiting():
+        assert metrics.get_meter("default", "array").val.tolist() == [1.0, 2.0]
 
 
 @anywhere
@@ -208,7 +209,8 @@ def test_bleu_from_logged_counts_is_corpus_bleu(tensor):
         "bleu", lambda m: sacrebleu.BLEU.compute_bleu(*(m[k].sum for k in keys)).score
     )
     assert values() == {"bleu": pytest.approx(72.3127, abs=1e-4)}
-    assert repr(metrics.get_meter("default", "_sys").sum) == "8"
+    with waiting():
+        assert repr(metrics.get_meter("default", "_sys").sum) == "8"
 
 
 def test_misuse_raises_at_the_call_and_harms_nothing():

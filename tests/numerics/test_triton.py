@@ -4,6 +4,7 @@ import importlib.util
 import re
 
 import pytest
+from devices import needs_stand_in, use_cuda
 from processes import in_a_process
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -74,7 +75,6 @@ def test_the_kernel_compiles_for_sm_90():
 
 def fall_back():
     import torch
-    from devices import use_cuda
 
     import truetally as tt
     from truetally.numerics import casts, measurement, records, targets
@@ -88,5 +88,6 @@ def fall_back():
     assert {records.settle(record, "e4m3", "e4m3").read()["overflows"] for record in found} == {1}
 
 
+@needs_stand_in
 def test_a_device_that_cannot_run_the_kernel_warns_once_and_measures_all_the_same():
     in_a_process(fall_back, TRITON_INTERPRET="0", TRUETALLY_TRITON="")

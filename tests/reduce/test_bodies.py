@@ -8,6 +8,7 @@ import pytest
 import torch
 from devices import (
     Graph,
+    needs_stand_in,
     on_cpu,
     on_cuda,
     operators,
@@ -44,7 +45,7 @@ def test_a_replay_with_new_inputs_gives_the_exact_figures(monkeypatch, seed):
 
         def once(call):
             for target, source in zip(static, call.values(), strict=True):
-                target.copy_(source)
+                target.copy_(source, non_blocking=True)
             graph.replay()
 
         return once, on_cuda
@@ -166,16 +167,19 @@ def compile_for_ampere_and_hopper():
 
 
 @needs_triton
+@needs_stand_in
 def test_the_interpreted_kernel_gives_the_exact_figures_in_one_launch_a_call():
     in_a_process(interpret, TRITON_INTERPRET="1", TRUETALLY_TRITON="1")
 
 
 @needs_triton
+@needs_stand_in
 def test_the_kernel_compiles_for_sm_80_and_sm_90():
     in_a_process(compile_for_ampere_and_hopper, TRITON_INTERPRET="0", TRUETALLY_TRITON="1")
 
 
 @needs_triton
+@needs_stand_in
 @pytest.mark.parametrize("fault", ["", "wrong", "cannot run"])
 def test_a_device_takes_the_kernel_only_after_its_probe_has_agreed(fault):
     in_a_process(
