@@ -26,6 +26,7 @@ _NO_PRODUCTS = "the watcher leaves out dgrad and wgrad"
 _NEXT_NODE = Private("torch.autograd", "_get_sequence_nr", _NO_PRODUCTS)
 _NODE_NUMBER = Private("torch.autograd.graph", "Node._sequence_nr", _NO_PRODUCTS)
 _BASE = Private("torch.Tensor", "_base", "the watcher leaves out the outputs' gradients")
+_VERSION = Private("torch.Tensor", "_version", "a step that runs again may change large tensors")
 _CHECKPOINTS_RECOMPUTE = "recompute_fn"
 
 
@@ -66,6 +67,11 @@ def base_of(x: Tensor) -> Tensor | None:
     """Return the tensor of which `x` is a view, or `x`, or None if that cannot be told."""
     base = _BASE.of(x, _MISSING)
     return None if base is _MISSING else x if base is None else base
+
+
+def changes_of(x: Tensor) -> int | None:
+    """Return how often a tensor has been changed in place, or None if that is not counted."""
+    return None if x.is_inference() else _VERSION.of(x)
 
 
 # Operators

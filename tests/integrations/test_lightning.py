@@ -242,7 +242,7 @@ def test_a_checkpoint_in_mid_epoch_carries_the_open_window(tmp_path):
     assert tt.read(tmp_path).total()["loss/weight"] == 2 * run.global_step
 
 
-def test_workers_get_the_loader_without_its_repeat(tmp_path):
+def test_a_loader_with_workers_loses_its_repeat_too(tmp_path):
     data = loader(sampler=DistributedSampler(VALUES, 2, 1, shuffle=False), num_workers=1)
     (results,) = trainer(tmp_path).validate(Averager(), data, verbose=False)
     assert results["val/loss"] == (2 + 8 + 32) / 3

@@ -1,7 +1,6 @@
 """`TallyCallback` under both of Lightning's package names: hooks, failures and exact figures."""
 
 import copy
-import importlib
 import os
 import signal
 import subprocess
@@ -9,11 +8,11 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+from integrations.tiny_lightning import PACKAGES, built_on
 from ranks import on_ranks
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
@@ -26,69 +25,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning:(pytorch_)?lightning"),
     pytest.mark.filterwarnings("ignore:.*LeafSpec"),
 ]
-PACKAGES = ["lightning.pytorch", "pytorch_lightning"]
 VALUES = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0]
 LENGTHS = [40, 1, 2, 17, 1, 90, 3, 5, 1, 33, 2]
-
-
-def built_on(package):
-    """Return one package's callbacks, a module whose loss is its batch's mean, and a trainer."""
-    pl = importlib.import_module(package)
-
-    class Rows(pl.loggers.Logger):
-        name, version = "rows", 0
-
-        def __init__(self):
-            self.rows = []
-
-        def log_metrics(self, metrics, step=None):
-            self.rows.append((step, metrics))
-
-        def log_hyperparams(self, params):
-            pass
-
-        def series(self, key):
-            return [(step, row[key]) for step, row in self.rows if key in row]
-
-    class Averager(pl.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight = torch.nn.Parameter(torch.ones(()))
-
-        def training_step(self, batch, batch_idx):
-            self.tally.mean("loss", batch)
-            return self.weight * batch.mean()
-
-        def validation_step(self, batch, batch_idx):
-            self.tally.mean("loss", batch)
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
-    def trainer(folder, *callbacks, tally=True, **options):
-        if dist.is_initialized():
-            rank, size = str(dist.get_rank()), str(dist.get_world_size())
-            os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, GROUP_RANK="0")
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-            cluster = importlib.import_module(
-                f"{package}.plugins.environments"
-            ).TorchElasticEnvironment()
-            options |= {"strategy": pl.strategies.DDPStrategy(cluster_environment=cluster)}
-            options |= {"devices": int(size)}
-        defaults = {
-            "accelerator": "cpu",
-            "logger": Rows(),
-            "max_epochs": 1,
-            "log_every_n_steps": 1,
-            "num_sanity_val_steps": 0,
-            "enable_progress_bar": False,
-            "enable_model_summary": False,
-            "enable_checkpointing": any(isinstance(c, pl.callbacks.Checkpoint) for c in callbacks),
-        }
-        callbacks = [*callbacks, *([TallyCallback(folder)] if tally else [])]
-        return pl.Trainer(default_root_dir=folder, callbacks=callbacks, **defaults | options)
-
-    return SimpleNamespace(**vars(pl.callbacks), pl=pl, Averager=Averager, trainer=trainer)
 
 
 @pytest.fixture(params=PACKAGES)

@@ -9,10 +9,25 @@ from typing import TYPE_CHECKING
 
 from truetally.errors import missing_extra
 
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+# With the packages that those two are built on.
+TOP_LEVEL = frozenset({"lightning", "pytorch_lightning", "lightning_fabric"})
+
+
+def package_of(trainer: object) -> str:
+    """Return the name of the package that this trainer, or its base class, comes from."""
+    modules = [cls.__module__ for cls in type(trainer).__mro__]
+    return next(name for name in PACKAGES if any(m.startswith(f"{name}.") for m in modules))
+
+
+def is_lightnings(function: object) -> bool:
+    """Tell whether Lightning itself defines this function."""
+    return str(getattr(function, "__module__", "")).partition(".")[0] in TOP_LEVEL
+
 
 def _installed() -> list[ModuleType]:
     packages, failures = [], []
-    for name in ("lightning.pytorch", "pytorch_lightning"):
+    for name in PACKAGES:
         try:
             packages.append(importlib.import_module(name))
         except Exception as error:  # a stale copy of one must not bar the other
@@ -31,4 +46,4 @@ else:
         """A callback of each package that is installed."""
 
 
-__all__ = ["Callback"]
+__all__ = ["PACKAGES", "TOP_LEVEL", "Callback", "is_lightnings", "package_of"]

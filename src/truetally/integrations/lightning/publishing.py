@@ -16,6 +16,8 @@ _FIELD = re.compile(r"\{([^:}]*)")
 
 def to_monitors(trainer: "Trainer", values: dict[str, float], prog_bar: Iterable[str]) -> None:
     """Show figures to callbacks and schedulers, and those in `prog_bar` on the progress bar."""
+    if not values:
+        return
     # Monitors see an undefined figure as NaN, since they would otherwise act on a stale one.
     trainer.callback_metrics.update(
         {key: torch.tensor(float(value), dtype=torch.float64) for key, value in values.items()}
@@ -32,6 +34,14 @@ def to_loggers(trainer: "Trainer", values: dict[str, float], step: int) -> None:
         for logger in trainer.loggers:
             logger.log_metrics({**defined, "epoch": trainer.current_epoch}, step)
             logger.save()
+
+
+def monitored(trainer: "Trainer") -> set[str]:
+    """Return the keys without which a callback or a scheduler would end the run."""
+    watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
+    return {
+        key for watcher in watchers if isinstance(key := getattr(watcher, "monitor", None), str)
+    }
 
 
 def _keep_to_one_folder(checkpoint: Any, keys: Collection[str]) -> None:
