@@ -98,6 +98,8 @@ def test_metrics_with_different_options_do_not_merge():
         (classification.BinaryAUROC(), "thresholds="),
         (regression.PearsonCorrCoef(), "not a sum"),
         (torchmetrics.MetricCollection([classification.BinaryRecall()]), "one torchmetrics Metric"),
+        (torchmetrics.MaxMetric(), "not a sum"),
+        (torchmetrics.image.StructuralSimilarityIndexMeasure(), "data_range="),
         (classification.BinaryRecall() + 1, "in other metrics"),
     ],
 )
