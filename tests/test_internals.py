@@ -25,7 +25,7 @@ ATTENTION = "ops.aten._scaled_dot_product_flash_attention_for_cpu"
 # The keys that go with a name are those that hold one of these words.
 LOST = {
     "_get_sequence_nr": ("/dgrad/", "/wgrad/"),
-    "Node._sequence_nr": ("/dgrad/", "/wgrad/"),
+    "_sequence_nr": ("/dgrad/", "/wgrad/"),
     "_base": ("/gradient/",),
     "_disable_current_modes": ("down/activation/", "down/weight/", "down/output/"),
     "_found_inf_per_device": ("health/grad_norm", "health/skipped"),
@@ -134,8 +134,9 @@ def test_without_the_compilers_setting_a_compiled_model_is_still_watched_when_du
 
 
 def test_nothing_private_is_looked_up_at_import():
+    pytest.importorskip("lightning")
     program = """
-import warnings, torch, torch._dynamo, lightning.pytorch as pl
+import warnings, torch, torch._dynamo
 del torch.autograd._get_sequence_nr, torch._dynamo.eval_frame.skip_code
 import truetally as tt, truetally.numerics, truetally.health, truetally.speed
 from truetally.integrations.lightning import TallyCallback

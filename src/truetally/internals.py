@@ -24,7 +24,7 @@ _MISSING: Any = object()
 _GRAPH_TASK = Private("torch", "_C._current_graph_task_id", "recording is slower")
 _NO_PRODUCTS = "the watcher leaves out dgrad and wgrad"
 _NEXT_NODE = Private("torch.autograd", "_get_sequence_nr", _NO_PRODUCTS)
-_NODE_NUMBER = Private("torch.autograd.graph", "Node._sequence_nr", _NO_PRODUCTS)
+_NODE_NUMBER = Private("torch.autograd.graph.Node", "_sequence_nr", _NO_PRODUCTS)
 _BASE = Private("torch.Tensor", "_base", "the watcher leaves out the outputs' gradients")
 _VERSION = Private("torch.Tensor", "_version", "a step that runs again may change large tensors")
 _CHECKPOINTS_RECOMPUTE = "recompute_fn"
@@ -53,14 +53,15 @@ def _backward_pass_by_the_stack() -> int:
 
 
 def next_node() -> int | None:
-    """Return the number that autograd's next node will get, if nodes can be told by number."""
+    """Return the number that autograd's next node will get, if that can be told."""
     counter = _NEXT_NODE.get()
-    return counter() if counter and _NODE_NUMBER.get() else None
+    return counter() if counter else None
 
 
-def node_number(node: Any) -> int:
-    """Return a node's number, once `next_node` has given one."""
-    return int(node._sequence_nr())
+def is_made_since(node: Any, first: int) -> bool:
+    """Tell whether a node is known to have the number `first` or a later one."""
+    number = _NODE_NUMBER.of(node)
+    return number is not None and number() >= first
 
 
 def base_of(x: Tensor) -> Tensor | None:

@@ -44,13 +44,20 @@ class Inner(nn.Module):
         return x * self.weight
 
 
+class Net(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = layer(x)
+        return x
+
+
 class Run:
     """A step or two of training. `spare` has no gradient, for which the guard hooks it too."""
 
     def __init__(self, watchers, inner=True):
         torch.manual_seed(0)
-        middle = Inner() if inner else nn.ReLU()
-        self.model = nn.Sequential(nn.Linear(2, 4), middle, nn.Linear(4, 1))
+        cls, middle = (Net, Inner()) if inner else (nn.Sequential, nn.ReLU())
+        self.model = cls(nn.Linear(2, 4), middle, nn.Linear(4, 1))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=2**-6)
         self.tally = tt.Tally(sinks=[], clock=lambda: 0.0)
         self.guard = self.watcher = None
@@ -146,6 +153,17 @@ def test_a_copy_is_of_the_bare_model_and_the_run_records_as_if_none_was_made(
     assert states == undisturbed.tally.flush(2).states
     assert "numerics/0/activation" in states
     assert "guard" not in watchers or states["guard/batches"].count == 2
+
+
+@pytest.mark.parametrize("way", COPIES)
+def test_a_model_that_is_one_of_torchs_own_layers_is_copied_too(way):
+    if way == "strict export" and torch.__version__ < "2.7":
+        pytest.skip("torch 2.6 refuses such a model with any hook")
+    model, tally = nn.Linear(2, 1), tt.Tally(sinks=[])
+    tt.guard(model, torch.optim.SGD(model.parameters()), tally)
+    with tt.numerics.watch(model, tally):
+        torch.testing.assert_close(COPIES[way](model)(X), X @ model.weight.T + model.bias)
+    assert not tally.flush(1).states
 
 
 def test_fx_gives_the_graph_of_the_bare_model():

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import truetally as tt
 from truetally.analysis.checks import guard as rules
-from truetally.guarding import steps
+from truetally.guarding import passes, steps
 from truetally.numerics.watching import products, taps
 
 TENSORS = ("activation", "weight", "output", "gradient", "dgrad", "wgrad")
@@ -90,17 +90,13 @@ def test_a_rule_fails_in_a_flush(monkeypatch):
     assert_harmless(tt.guard, "guard is off")
 
 
-def test_the_guard_fails_while_the_compiler_traces_it():
-    class Unreadable(dict):
-        def get(self, key):
-            raise KeyError(key)
+def test_the_guard_fails_while_the_compiler_traces_it(monkeypatch):
+    def unreadable(args, kwargs):
+        raise KeyError("labels")
 
-    class Model(nn.Linear):
-        def forward(self, batch):
-            return super().forward(batch["x"])
-
-    model, x = Model(2, 1), torch.ones(2)
+    monkeypatch.setattr(passes, "_labels", unreadable)
+    model, x = nn.Linear(2, 1), torch.ones(2)
     tt.guard(model, torch.optim.SGD(model.parameters()), tt.Tally(sinks=[]))
-    compiled = torch.compile(lambda x: model(Unreadable(x=x)), backend="eager", fullgraph=True)
+    compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
     with pytest.warns(tt.TallyWarning, match="guard is off.*inputs cannot be read"):
-        assert torch.equal(compiled(x), model.forward({"x": x}))
+        assert torch.equal(compiled(x), model.forward(x))

@@ -202,7 +202,7 @@ def _nodes_since(first: int, outputs: list[Tensor]) -> list[Any]:
     waiting: list[Any] = [output.grad_fn for output in outputs]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in found and internals.node_number(node) >= first:
+        if node is not None and node not in found and internals.is_made_since(node, first):
             found[node] = None
             waiting += (target for target, _ in node.next_functions)
     return list(found)
