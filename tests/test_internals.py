@@ -26,6 +26,7 @@ ATTENTION = "ops.aten._scaled_dot_product_flash_attention_for_cpu"
 LOST = {
     "_get_sequence_nr": ("/dgrad/", "/wgrad/"),
     "_sequence_nr": ("/dgrad/", "/wgrad/"),
+    "_version": ("changes",),
     "_base": ("/gradient/",),
     "_disable_current_modes": ("down/activation/", "down/weight/", "down/output/"),
     "_found_inf_per_device": ("health/grad_norm", "health/skipped"),
@@ -85,6 +86,8 @@ def everything():
     targets = [torch.zeros(2), torch.zeros(1)]
     internals.foreach_copy(targets, [torch.tensor([3.0, 4.0]), torch.ones(1)])
     tally.sum("norms", torch.stack(internals.foreach_norm(targets, 2, dtype=torch.float64)))
+    if (changes := internals.changes_of(targets[0].add_(1))) is not None:
+        tally.sum("changes", changes > 0)
     internals.keep_address(targets[0])
     tally.sum("wrappers", internals.is_compiled(torch.compile(model, backend="eager")))
     figures = tally.flush(4).to_dict()

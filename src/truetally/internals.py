@@ -27,7 +27,6 @@ _NEXT_NODE = Private("torch.autograd", "_get_sequence_nr", _NO_PRODUCTS)
 _NODE_NUMBER = Private("torch.autograd.graph.Node", "_sequence_nr", _NO_PRODUCTS)
 _BASE = Private("torch.Tensor", "_base", "the watcher leaves out the outputs' gradients")
 _VERSION = Private("torch.Tensor", "_version", "a step that runs again may change large tensors")
-_CHECKPOINTS_RECOMPUTE = "recompute_fn"
 
 
 def backward_probe() -> Callable[[], int]:
@@ -43,13 +42,13 @@ def backward_pass() -> int:
 def _backward_pass_by_the_stack() -> int:
     # A device's backward pass has a thread of its own, whose stack starts at a `Function`'s
     # `backward` or at a checkpoint's recomputation.
-    entries = [inspect.unwrap(f).__code__ for f in (torch.autograd.backward, torch.autograd.grad)]
+    module = None
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        code = frame.f_code
+        code, module = frame.f_code, frame.f_globals.get("__name__")
         is_functions = code.co_name == "backward" and code.co_varnames[:1] == ("ctx",)
-        if is_functions or code.co_name == _CHECKPOINTS_RECOMPUTE or code in entries:
+        if is_functions or module == "torch.autograd":
             return 0
-    return -1
+    return 0 if module == "torch.utils.checkpoint" else -1
 
 
 def next_node() -> int | None:

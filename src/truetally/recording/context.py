@@ -57,8 +57,8 @@ def is_recomputation() -> bool:
     of Megatron, DeepSpeed and Transformer Engine are named as torch's own is.
     """
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        if frame.f_code.co_name == "recompute_fn":
+    while frame is not None and frame.f_globals.get("__name__") != "torch.autograd":
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             return True
         if frame.f_code.co_name == "backward" and "ctx" in frame.f_code.co_varnames:
             return "Checkpoint" in type(frame.f_locals["ctx"]).__name__
