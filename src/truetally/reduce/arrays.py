@@ -200,9 +200,13 @@ def float_total(values: Any, mask: Any = None) -> tuple[float, int]:
 
 
 def _histogram(values: Array, bins: int) -> dict[int, int]:
-    if bins:
+    if 0 < bins <= 16 * values.size:  # with far more bins than values, sorting is the quicker
         return at.histogram(np.bincount(values.astype(np.intp, copy=False)), bins)
-    values = values.astype(np.float64)
-    magnitudes = (np.abs(values).view(np.int64) + (1 << DROPPED_BITS - 1)) >> DROPPED_BITS
-    buckets, counts = np.unique(np.where(values < 0, -magnitudes, magnitudes), return_counts=True)
+    if bins:
+        values = values.astype(np.intp, copy=False)
+    else:
+        values = values.astype(np.float64)
+        magnitudes = (np.abs(values).view(np.int64) + (1 << DROPPED_BITS - 1)) >> DROPPED_BITS
+        values = np.where(values < 0, -magnitudes, magnitudes)
+    buckets, counts = np.unique(values, return_counts=True)
     return dict(zip(buckets.tolist(), counts.tolist(), strict=True))

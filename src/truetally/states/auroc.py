@@ -5,6 +5,10 @@ grid serves both. Its points are the floats of ten bits of mantissa, measured fr
 0, ½ and 1, around which probabilities crowd. An even bin holds one point, so its ties are true
 ones. An odd bin holds all between two points, and only there is an order lost.
 
+Distances below 2⁻²⁴ or above 2¹⁶ lie in the grid's *tails*, which reach to the ends of float64 and
+thin out on the way: eight bits of mantissa for 32 powers of two, seven for the next 64, and so on.
+States of the first release have one bin for each tail, and what merges with one takes that grid.
+
 A state that uses too many bins drops every second point until it fits. More data never uses fewer
 bins, so however it is split, it ends on the same grid.
 """
@@ -30,7 +34,16 @@ _OCTAVE = 2 << _MANTISSA  # bins from a power of two to the next
 _NEAREST, _FARTHEST = -24, 16  # the powers of two between which distances are told apart
 _REACH = (_FARTHEST - _NEAREST) * _OCTAVE  # bins below 0, and above 1
 _STRIDE = 2 * (-2 - _NEAREST) * _OCTAVE  # bins from 0 to ½: a quarter from each side
-_BINS = 2 * _REACH + 2 * _STRIDE
+
+# A tail takes the steps beyond those powers, plus 2**_TAIL_FROM, as floats of so many bits.
+_TAIL_FROM, _TAIL_MANTISSA = 16, 13
+# The bins of a tail beside ½ or 1, where float64 ends at 2⁻⁵⁴, and of any other. Both are whole
+# octaves, so that halving drops the same points with tails and without.
+_SHORT_TAIL = 2 << _TAIL_MANTISSA
+_LONG_TAIL = 5 * _SHORT_TAIL + _OCTAVE
+_LONGER = _LONG_TAIL - _SHORT_TAIL
+_WIDE_ZERO, _WIDE_STRIDE = _REACH + 2 * _LONG_TAIL, _STRIDE + 2 * _SHORT_TAIL
+_BINS = 2 * _WIDE_ZERO + 2 * _WIDE_STRIDE
 
 _Histogram = tuple[Integers, Integers]
 
@@ -50,6 +63,7 @@ class Auroc(Kind, kind="auroc"):
     halvings: int = 0
     unranked: int = 0  # samples whose score is NaN, which are in no bin
     nonfinite: int = 0  # the same, with those of discarded steps
+    tails: bool = False  # whether the grid has them, if there are any counts
 
     @classmethod
     def observe(cls, scores: Array, targets: Array) -> list[Batch]:
@@ -73,19 +87,25 @@ class Auroc(Kind, kind="auroc"):
     def from_cells(cls, ranked: Cells, unranked: Cells) -> Self:
         bins, found = counts.from_histogram(ranked.histogram)
         cut = np.searchsorted(bins, _BINS)
-        state = cls(unranked=int(unranked.total), nonfinite=int(unranked.total))
+        state = cls(unranked=int(unranked.total), nonfinite=int(unranked.total), tails=True)
         return state._holding((bins[:cut], found[:cut]), (bins[cut:] - _BINS, found[cut:]))
 
     def merge(self, other: Self) -> Self:
         halvings = max(self.halvings, other.halvings)
+        tails = all(state.tails for state in (self, other) if state.negatives or state.positives)
+
+        def regridded(state: Auroc, packed: Counts) -> _Histogram:
+            bins, found = counts.unpack(packed)
+            if state.tails and not tails:
+                return _halved((_without_tails(bins << state.halvings), found), halvings)
+            return _halved((bins, found), halvings - state.halvings)
 
         def joined(ours: Counts, theirs: Counts) -> _Histogram:
-            a = _halved(counts.unpack(ours), halvings - self.halvings)
-            b = _halved(counts.unpack(theirs), halvings - other.halvings)
+            a, b = regridded(self, ours), regridded(other, theirs)
             return np.concatenate([a[0], b[0]]), np.concatenate([a[1], b[1]])
 
         unranked, nonfinite = self.unranked + other.unranked, self.nonfinite + other.nonfinite
-        return type(self)((), (), halvings, unranked, nonfinite)._holding(
+        return type(self)((), (), halvings, unranked, nonfinite, tails)._holding(
             joined(self.negatives, other.negatives), joined(self.positives, other.positives)
         )
 
@@ -123,21 +143,52 @@ class Auroc(Kind, kind="auroc"):
         if halvings:
             bins, table = coarse[starts], np.add.reduceat(table, starts, 1)
         packed = [counts.pack(bins[row > 0], row[row > 0]) for row in table]
-        halvings += self.halvings
-        return replace(self, negatives=packed[0], positives=packed[1], halvings=halvings)
+        halvings, tails = halvings + self.halvings, self.tails and bool(len(bins))
+        return replace(
+            self, negatives=packed[0], positives=packed[1], halvings=halvings, tails=tails
+        )
 
 
 def _bins(scores: Array) -> Array:
     """Return the bins of float64 scores. Each step is exact, so every device finds the same."""
-    xp, dropped = library(scores), 52 - _MANTISSA
+    xp = library(scores)
     halves = cast(scores > 0.25, "int8") + cast(scores > 0.75, "int8")
-    distances = scores - cast(halves, "float64") / 2
-    bits = xp.abs(distances).view(xp.int64).clip(0, 1024 + _FARTHEST << 52)
-    # The point below plus the point above: even on a point, and odd between two.
-    steps = (bits >> dropped) - (-bits >> dropped) - (1023 + _NEAREST) * _OCTAVE
-    signs = cast(distances > 0, "int8") - cast(distances < 0, "int8")
-    bins: Array = steps.clip(1, _REACH - 1) * signs + cast(halves, "int64") * _STRIDE + _REACH
+    # Taking 1 from a far larger score would round.
+    distances = scores - cast(halves * (scores < 2.0 ** (_FARTHEST + 1)), "float64") / 2
+    steps = _steps(xp.abs(distances), _MANTISSA, _NEAREST)
+    inner = steps.clip(0, _REACH)
+    # The host can see that there are none beyond, and a device cannot without waiting.
+    if xp is not np or not np.array_equal(steps, inner):
+        beyond = cast(steps - inner, "float64")
+        tail = _steps(xp.abs(beyond) + 2.0**_TAIL_FROM, _TAIL_MANTISSA, _TAIL_FROM)
+        inner = inner + tail * _signs(beyond)
+    longer = cast(halves == 0, "int32") * _LONGER  # the tails beside 0 are the long ones
+    origins = cast(halves, "int32") * _WIDE_STRIDE + (_WIDE_ZERO + _LONGER) - longer
+    bins: Array = (cast(inner, "int32") + longer + _SHORT_TAIL) * _signs(distances) + origins
     return bins
+
+
+def _steps(magnitudes: Array, mantissa: int, power: int) -> Array:
+    """Count half steps from 2**power, on a grid of floats with so many bits of mantissa."""
+    bits, dropped = magnitudes.view(library(magnitudes).int64), 52 - mantissa
+    # The point below plus the point above: even on a point, and odd between two.
+    steps: Array = (bits >> dropped) - (-bits >> dropped) - ((1023 + power) << mantissa + 1)
+    return steps
+
+
+def _signs(values: Array) -> Array:
+    signs: Array = cast(values > 0, "int8") - cast(values < 0, "int8")
+    return signs
+
+
+def _without_tails(bins: Integers) -> Integers:
+    """Return where these bins lie on the grid that has no tails."""
+    origins = np.array([0, _LONGER + _WIDE_STRIDE, _LONGER + 2 * _WIDE_STRIDE]) + _WIDE_ZERO
+    halves = np.searchsorted(origins[1:] - _WIDE_STRIDE // 2, bins)
+    distances = bins - origins[halves]
+    steps = np.abs(distances) - np.where(halves, _SHORT_TAIL, _LONG_TAIL)
+    narrow: Integers = steps.clip(1, _REACH - 1) * np.sign(distances) + halves * _STRIDE + _REACH
+    return narrow
 
 
 def _halved(histogram: _Histogram, times: int) -> _Histogram:
