@@ -131,7 +131,7 @@ def test_a_compiled_graph_on_a_gpu_holds_nothing_that_bars_its_capture():
         patch.setattr(compiled, "GRAPH_DEVICES", {"meta"})
         forward(torch.ones(3, device="meta"))
     (call,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.truetally.record)
-    token, _, _, parts = call.args
+    token, _, _, parts, _ = call.args
     assert {node.meta["example_value"].device.type for node in (token, *parts)} == {"meta"}
     assert compiled._TOKENS.meta._dynamo_static_input_type
 

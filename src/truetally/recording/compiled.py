@@ -3,7 +3,7 @@
 The operator declares that it changes a token, so that no compiler drops it. The phase or step is
 whichever is current when it runs, so the graph depends on nothing that changes from step to step.
 
-For tensors on a GPU the token and any numbers lie there too, so that `mode="reduce-overhead"` can
+For tensors on a GPU the token and any floats lie there too, so that `mode="reduce-overhead"` can
 capture the operator with the rest. Any other call has its token on the host, and stays uncaptured.
 """
 
@@ -12,7 +12,7 @@ import functools
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,13 @@ from truetally import internals
 GRAPH_DEVICES = {"cuda"}
 
 _LIBRARY = torch.library.Library("truetally", "FRAGMENT")
-_LIBRARY.define("record(Tensor(a!) token, SymInt handle, str call, Tensor[] parts) -> ()")
+_LIBRARY.define(
+    "record(Tensor(a!) token, SymInt handle, str call, Tensor[] parts, SymInt[] digits) -> ()"
+)
+# FLOPs outgrow int64, and asking whether an integer has would tie the graph to its value. So each
+# goes as three digits in this base, which the graph works out in Python's own integers.
+_BASE = 1 << 62
+_ABSENT, _INTEGER, _TENSOR = "-", "i", "t"
 
 _HANDLES = itertools.count()
 _RECEIVERS: dict[int, "weakref.WeakMethod[Callable[..., None]]"] = {}
@@ -46,9 +52,17 @@ class Emitter:
         devices = [part.device for part in parts if isinstance(part, Tensor)]
         if devices and all(device.type in GRAPH_DEVICES for device in devices):
             token, handle = getattr(_TOKENS, _make_token(str(devices[0]))), self._handle
-        call = f"{(constants, tuple(part is not None for part in parts))}"
-        tensors = [_as_tensor(part, token.device) for part in parts if part is not None]
-        torch.ops.truetally.record(token, handle, call, tensors)
+        tensors, digits, forms = [], [], ""
+        for part in parts:
+            if part is None:
+                forms += _ABSENT
+            elif isinstance(part, int) and not isinstance(part, bool):
+                digits += [part % _BASE, part // _BASE % _BASE, part // _BASE // _BASE]
+                forms += _INTEGER
+            else:
+                tensors.append(_as_tensor(part, token.device))
+                forms += _TENSOR
+        torch.ops.truetally.record(token, handle, f"{(constants, forms)}", tensors, digits)
 
 
 @internals.runs_while_tracing
@@ -73,13 +87,23 @@ def _as_tensor(part: Any, device: torch.device) -> Tensor:
 _parse = functools.cache(ast.literal_eval)
 
 
-def _record(token: Tensor, handle: int, call: str, tensors: list[Tensor]) -> None:
+def _record(
+    token: Tensor, handle: int, call: str, tensors: list[Tensor], digits: list[int]
+) -> None:
     reference = _RECEIVERS.get(int(token) if handle < 0 else handle)
     receiver = None if reference is None else reference()
     if receiver is not None:
-        constants, present = _parse(call)
-        given = iter(tensors)
-        receiver(constants, [next(given) if there else None for there in present])
+        constants, forms = _parse(call)
+        given: dict[str, Iterator[Any]] = {
+            _ABSENT: itertools.repeat(None),
+            _INTEGER: map(_integer, digits[::3], digits[1::3], digits[2::3]),
+            _TENSOR: iter(tensors),
+        }
+        receiver(constants, [next(given[form]) for form in forms])
+
+
+def _integer(low: int, middle: int, high: int) -> int:
+    return (high * _BASE + middle) * _BASE + low
 
 
 _LIBRARY.impl("record", _record, "CompositeExplicitAutograd")
