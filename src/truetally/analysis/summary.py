@@ -1,12 +1,13 @@
 """Each key's last, best and whole-run figure, as `show` prints them and the page lists them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from truetally.analysis.curves import NUMERICS, Curve, Curves, is_held_out, is_loss, noise
-from truetally.sinks import console
+from truetally.sinks import headlines
 from truetally.sinks.console import format_figure
 
 _LOWER_IS_BETTER = re.compile(r"(^|[/_])(ppl|perplexity|bits|bp[bc]|[wct]er|error|r?mse|mae)$")
@@ -66,7 +67,22 @@ def is_headline(curves: Curves, key: str) -> bool:
     rate = key.removesuffix("/per_s")
     if f"{rate}/per_s" in curves and sum(r == "per_s" for r in curves.readings.values()) > 6:
         return rate in _MAIN_RATES  # so many rates tell one story, and would bury the rest
-    return key not in curves.readings or console.is_headline(curves.readings[key])
+    if key not in curves.readings:
+        return True
+    is_bound = key in large_errors(curves, [key.rpartition("/")[0]])
+    return is_bound or headlines.is_headline(curves.readings[key])
+
+
+def large_errors(curves: Curves, keys: Iterable[str]) -> list[str]:
+    """Return the error bounds that are too large for these keys to be shown without them."""
+    bounds = (f"{key}{joint}error" for key in keys for joint in "/_")
+    return [
+        bound
+        for bound in bounds
+        if curves.readings.get(bound) in headlines.BOUNDS
+        and bound in curves
+        and (curves[bound].values > headlines.SHOWN_ERROR).any()
+    ]
 
 
 def in_reading_order(curves: Curves) -> list[str]:

@@ -18,6 +18,7 @@ from truetally.analysis.summary import (
     figure_text,
     in_reading_order,
     is_headline,
+    large_errors,
     sparkline,
 )
 from truetally.cli.runs import (
@@ -75,7 +76,8 @@ def run(args: argparse.Namespace) -> int:
 def _chosen(curves: Curves, args: argparse.Namespace) -> list[str]:
     keys = in_reading_order(curves)
     if args.keys:
-        return matching(keys, args.keys)
+        asked = matching(keys, args.keys)
+        return list(dict.fromkeys(asked + large_errors(curves, asked)))
     return keys if args.all else [key for key in keys if is_headline(curves, key)] or keys
 
 

@@ -1,6 +1,5 @@
 """One aligned line for each flush, above a progress bar when the output is a terminal."""
 
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any, Literal, TextIO
@@ -8,10 +7,9 @@ from typing import Any, Literal, TextIO
 from truetally.errors import printable_on
 from truetally.report import Report
 from truetally.sinks.fairseq_lines import fairseq_lines
+from truetally.sinks.headlines import headlines, large_errors
 from truetally.sinks.sink import Sink
 
-# The readings that earn a place on the line. The run log has them all.
-_HEADLINES = re.compile(r"ppl|per_s|mfu|nonfinite|discarded|stderr|macro_f1|(top|pass@)\d+")
 _NARROWEST = 7
 
 
@@ -48,10 +46,15 @@ class Console(Sink):
         self._stream = stream
         self._step_width = _NARROWEST if total is None else len(str(total))
         self._widths: dict[str, int] = {}
+        self._distances: dict[str, bool] = {}
         self._bar: Any = None
 
     def write(self, report: Report) -> None:
-        keys = _headlines(report) if self._keys is None else [k for k in self._keys if k in report]
+        chosen = headlines(report, self._distances) if self._keys is None else self._keys
+        keys = [key for key in chosen if key in report]
+        for key, bound in large_errors(report).items():
+            if key in keys and bound not in keys:
+                keys.insert(keys.index(key) + 1, bound)
         if self._style == "aligned":
             self.print(self._aligned(report, keys))
         else:
@@ -60,6 +63,10 @@ class Console(Sink):
             ):
                 self.print(line)
         self.advance(report.step)
+
+    def note_loss(self, name: str, is_distance: bool) -> None:
+        """Learn whether a loss is a distance, such as a squared error, which has no perplexity."""
+        self._distances[name] = is_distance
 
     def print(self, text: str) -> None:
         """Print one line without breaking the progress bar."""
@@ -117,13 +124,3 @@ def format_figure(value: float) -> str:
     if value == 0 or 0.01 <= abs(value) < 999.95:
         return f"{value:#.4g}"
     return f"{value:.2e}"
-
-
-def is_headline(reading: str) -> bool:
-    """Tell whether a reading is shown beside its metric's value."""
-    return _HEADLINES.fullmatch(reading) is not None
-
-
-def _headlines(report: Report) -> list[str]:
-    minor = {key for key, reading in report.readings().items() if not is_headline(reading)}
-    return [key for key in report if key not in minor]

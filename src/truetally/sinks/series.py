@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from truetally.report import Report
+from truetally.sinks.headlines import large_errors
 from truetally.sinks.histograms import Histogram, histogram_of
 from truetally.states import Undefined
 
@@ -39,7 +40,12 @@ class Series:
     def scalars(self, report: Report) -> dict[str, float]:
         """Return the figures that exist. NaN and inf are among them."""
         defined = {key: value for key, value in report.items() if not isinstance(value, Undefined)}
-        return self._rename(defined, self._scalar_names)
+        names = self._scalar_names
+        if self._patterns is not None:
+            for key, bound in large_errors(report).items():
+                if self._wanted(key) and names.get(bound) is None:
+                    names[bound] = self._claim(bound)
+        return self._rename(defined, names)
 
     def histograms(self, report: Report) -> dict[str, Histogram]:
         """Return the histograms of the states that have one."""
