@@ -1,11 +1,23 @@
 """What truetally raises and warns, and how it keeps users' text inert on a terminal."""
 
 import inspect
+import re
 import signal
 import sys
 import traceback
 import warnings
+from collections.abc import Iterable
 from typing import TextIO
+
+_HIDDEN = "***"
+# A password that was not escaped may hold any sign, so it runs to the address's last @.
+_USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@]{0,256}:\S{0,4096}|[^\s/]{1,4096})(?=@)")
+_SECRET_PARAMETER = re.compile(
+    r"([?&;][\w.-]{0,64}(?:password|passwd|pwd|token|secret|key|sig|signature|credential)=)"
+    r"[^\s&;'\"]+",
+    re.IGNORECASE,
+)
+_SHORTEST_SECRET = 4  # a shorter one is not told from the words around it
 
 
 class TallyWarning(UserWarning):
@@ -48,7 +60,20 @@ def reraise_interruption(error: BaseException) -> None:
 
 def warn(message: str) -> None:
     """Issue a `TallyWarning`."""
-    warnings.warn(printable(message), TallyWarning, stacklevel=2)
+    warnings.warn(printable(without_secrets(message)), TallyWarning, stacklevel=2)
+
+
+def without_secrets(text: str, known: Iterable[str] = ()) -> str:
+    """Hide the credentials in any address, and these `known` ones wherever they stand.
+
+    >>> without_secrets("no answer from https://ada:p@ss@host/api?run=7&token=abc")
+    'no answer from https://***@host/api?run=7&token=***'
+    """
+    for secret in sorted(known, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            # Each `repr` that it has been through may have escaped its quotes and backslashes.
+            text = re.sub(r"\\{0,15}".join(map(re.escape, secret)), _HIDDEN, text)
+    return _SECRET_PARAMETER.sub(rf"\1{_HIDDEN}", _USER_INFO.sub(_HIDDEN, text))
 
 
 def show_warnings_plainly() -> None:

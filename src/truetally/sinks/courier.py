@@ -6,10 +6,13 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
-from truetally.errors import warn
+from truetally.errors import warn, without_secrets
+from truetally.private import Private
 from truetally.report import Report
 
 BACKLOG = 4096  # reports that may wait; beyond it the oldest go
@@ -40,6 +43,10 @@ class Destination:
     def abandon(self) -> None:
         """Learn, on the closing thread, that the courier has stopped waiting for the service."""
 
+    def secrets(self) -> Iterable[str]:
+        """Return what no message may quote from the client's errors."""
+        return ()
+
 
 class Courier:
     """Delivers parcels in order, retries failures, and gives up `timeout` seconds after closing.
@@ -65,7 +72,8 @@ class Courier:
         # A daemon, because a client that hangs cannot be interrupted, only left behind.
         self._thread = threading.Thread(target=self._work, name=f"truetally-{name}", daemon=True)
         self._thread.start()
-        _watch(self)
+        _OPEN.add(self)
+        _hook()
 
     @property
     def open(self) -> bool:
@@ -131,9 +139,9 @@ class Courier:
             try:
                 self._deliver()
             except (Exception, SystemExit) as error:  # a client's login prompt may call exit()
-                self._error = repr(error)
+                self._error = self._described(error)
                 if not has_failed:
-                    self._news.append(f"failed and will keep trying: {error!r}")
+                    self._news.append(f"failed and will keep trying: {self._error}")
                 pause, retry, has_failed = retry, min(2 * retry, LAST_RETRY), True
                 self._posted.set()
             else:
@@ -144,7 +152,10 @@ class Courier:
         try:
             self._destination.finish(self._run_failed)
         except (Exception, SystemExit) as error:
-            self._error = self._error or repr(error)
+            self._error = self._error or self._described(error)
+
+    def _described(self, error: BaseException) -> str:
+        return without_secrets(repr(error), self._destination.secrets())
 
     def _deliver(self) -> None:
         while True:
@@ -161,32 +172,49 @@ class Courier:
 
 
 _OPEN: set[Courier] = set()
-_hooked = False
+_FIRST_AT_EXIT: set[Callable[[], None]] = set()
+
+# `atexit` alone is too late: the clients' own handlers have shut them down by then, and
+# `multiprocessing` children skip it. This is the earlier hook that `concurrent.futures` uses.
+_REGISTER_EARLY = Private(
+    "threading", "_register_atexit", "a Tally that is not closed may lose its last reports"
+)
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_OPEN.clear)
 
 
-def _watch(courier: Courier) -> None:
-    global _hooked
-    _OPEN.add(courier)
-    if _hooked:
-        return
-    _hooked = True
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_OPEN.clear)
-    atexit.register(_close_at_exit)
-    # `atexit` alone is too late: the clients' own handlers have shut them down by then, and
-    # `multiprocessing` children skip it. This is the earlier hook that `concurrent.futures` uses.
-    if hasattr(threading, "_register_atexit") and threading.main_thread().is_alive():
-        threading._register_atexit(_close_at_exit)
+def before_closing_at_exit(job: Callable[[], None]) -> None:
+    """Have the end of the program run this while the services still take reports."""
+    _FIRST_AT_EXIT.add(job)
+    _hook_early()
 
 
-def _close_at_exit() -> None:
-    def still_training(thread: threading.Thread) -> bool:
-        return thread is not threading.current_thread() and thread.is_alive() and not thread.daemon
-
+def close_at_exit() -> None:
+    """Wait for every courier whose training has ended."""
+    for job in _FIRST_AT_EXIT.copy():
+        job()
     # Outside a prompt, `last_value` is the exception that is ending the program.
     failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    couriers = [courier for courier in _OPEN.copy() if not still_training(courier.sender)]
+    couriers = [courier for courier in _OPEN.copy() if not is_still_training(courier.sender)]
     for courier in couriers:
         courier.hurry(failed)
     for courier in couriers:
         courier.close(failed)
+
+
+def is_still_training(thread: threading.Thread) -> bool:
+    """Tell, at the end of the main thread, whether the program will wait for this one."""
+    return thread is not threading.current_thread() and thread.is_alive() and not thread.daemon
+
+
+@cache
+def _hook_early() -> None:
+    with suppress(RuntimeError):  # the program is ending already
+        _REGISTER_EARLY.get(lambda _: None)(close_at_exit)
+
+
+@cache
+def _hook() -> None:
+    atexit.register(close_at_exit)
+    _hook_early()

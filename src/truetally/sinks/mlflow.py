@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from urllib.parse import urlparse
+from urllib.parse import quote, unquote, urlparse
 
+from truetally.errors import without_secrets
 from truetally.sinks.courier import Destination, Parcel
 from truetally.sinks.series import Series
 from truetally.sinks.service import TIMEOUT, ServiceSink, client
@@ -70,10 +71,12 @@ class MLflow(ServiceSink):
             run.id = os.environ.get("MLFLOW_RUN_ID") if active is None else active.info.run_id
         else:
             run.ours = active is None or active.info.run_id != run.id
-        scheme = urlparse(run.uri).scheme
+        scheme = urlparse(without_secrets(run.uri)).scheme  # its errors quote the address
         in_folder = scheme == "file" or len(scheme) < 2  # one letter is a Windows drive
         if in_folder:  # which newer clients refuse unless told that it is meant
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+        if without_secrets(run.uri) != run.uri:  # the client prints the address when a run ends
+            os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         if self._series is None:
             separator = self._separator or ("." if in_folder else "/")
             self._series = Series(self._patterns, partial(spell, separator=separator))
@@ -131,6 +134,19 @@ class _Tracker(Destination):
     def finish(self, failed: bool) -> None:
         if self._client is not None and self._run.ours:
             self._client.set_terminated(self._run.id, "FAILED" if failed else "FINISHED")
+
+    def secrets(self) -> list[str]:
+        user_info = (self._run.uri or "").partition("://")[2].rpartition("@")[0]
+        password = user_info.split(":", 1)[-1]
+        given = (os.environ.get(f"MLFLOW_TRACKING_{name}", "") for name in ("PASSWORD", "TOKEN"))
+        # A parser that stumbles on a sign in the password quotes the part that it has read.
+        return [
+            password,
+            unquote(password),
+            quote(password),
+            *re.split(r"[/?#@:]", password),
+            *given,
+        ]
 
     def _connect(self, resumed: bool) -> Any:
         run = self._run

@@ -2,11 +2,13 @@
 
 import atexit
 import inspect
+import os
 import re
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from truetally.errors import without_secrets
 from truetally.sinks.courier import Destination, Parcel
 from truetally.sinks.series import Series
 from truetally.sinks.service import TIMEOUT, ServiceSink, client
@@ -37,8 +39,9 @@ class WandB(ServiceSink):
     ) -> None:
         super().__init__(keys, timeout)
         if run is not None and not hasattr(run, "define_metric"):
+            given = without_secrets(repr(run))
             raise TypeError(
-                f"run is what wandb.init() returns, not {run!r}; did you mean project=?"
+                f"run is what wandb.init() returns, not {given}; did you mean project=?"
             )
         if run is not None and options:
             raise ValueError(f"this run has started already, so leave out {', '.join(options)}")
@@ -120,6 +123,11 @@ class _History(Destination):
             thread = threading.Thread(target=tear_down, daemon=True)
             thread.start()
             atexit.register(at_exit)
+
+    def secrets(self) -> list[str]:
+        given = self._options.get("settings") or {}
+        key = given.get("api_key") if isinstance(given, dict) else getattr(given, "api_key", "")
+        return [str(key or ""), os.environ.get("WANDB_API_KEY", "")]
 
     def _start(self) -> Any:
         options = dict(self._options)
