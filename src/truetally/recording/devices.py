@@ -54,16 +54,16 @@ class Device:
             if capturing:
                 raise unprepared(metric.name)
             known = {} if place is None else place.rows
-            every = tuple(dict.fromkeys((*known, *labels)))
-            if place is None or len(every) > place.capacity:
+            new = [label for label in labels if label not in known]
+            if place is None or len(known) + len(new) > place.capacity:
                 # Labels that keep coming get twice the room each time, so all of it stays bounded.
-                capacity = len(every) * (1 if place is None else 2)
+                capacity = (len(known) + len(new)) * (1 if place is None else 2)
                 sized = (form._replace(groups=capacity or form.groups) for form in forms)
                 spans = [self.slab.reserve(form, metric.kind.discardable) for form in sized]
-                place = _Place(metric, spans, capacity, labels if place is None else (), {})
+                place = _Place(metric, spans, capacity, () if place else labels, dict(known))
                 self._places.append(place)
                 self._current[key] = place
-            place.rows = {label: row for row, label in enumerate(every)}
+            place.rows |= {label: row for row, label in enumerate(new, len(known))}
         if labels == place.direct:
             if len(place.named) < len(labels):
                 place.named = dict(place.rows)

@@ -68,13 +68,17 @@ def label_names(by: Any, labels: Any) -> Labels:
 
 @dataclass(frozen=True)
 class Groups:
-    """The host's sums by label, kept as rows until the flush so that many labels cost little."""
+    """The host's sums by label, kept as rows until the flush so that many labels cost little.
+
+    `earlier` are sums with far more labels, which a call with a few new ones should not copy.
+    """
 
     metric: Metric
     phase: str
     labels: Labels
     forms: tuple[Form, ...]
     tables: Sequence[Array]
+    earlier: tuple["Groups", ...] = ()
 
     def lane(self) -> Hashable:
         """Return a key that is equal for those that `then` can merge."""
@@ -83,16 +87,30 @@ class Groups:
 
     def then(self, later: "Groups") -> "Groups":
         """Merge with later sums, whose labels may be others."""
-        if later.labels != self.labels:
-            labels = tuple(dict.fromkeys(self.labels + later.labels))
-            return self._over(labels).then(later._over(labels))
-        return replace(self, tables=list(map(cells.add, self.tables, later.tables)))
+        if later.labels == self.labels and not later.earlier:
+            return self._plus(later)
+        parts = self._parts()
+        for part in later._parts():
+            while parts and len(parts[-1].labels) <= 2 * len(part.labels):
+                part = parts.pop()._plus(part)
+            parts.append(part)
+        return replace(parts[-1], earlier=tuple(parts[:-1]))
 
     def states(self, _: object) -> list[tuple[Slot, State]]:
         """Return the state of the whole, and of each label."""
-        rows = {label: row for row, label in enumerate(self.labels)}
-        parts = [(form, table, None) for form, table in zip(self.forms, self.tables, strict=True)]
+        whole = reduce(Groups._plus, self._parts())
+        rows = {label: row for row, label in enumerate(whole.labels)}
+        parts = [(form, table, None) for form, table in zip(whole.forms, whole.tables, strict=True)]
         return self.metric.states(self.phase, rows, parts)
+
+    def _parts(self) -> list["Groups"]:
+        return [*self.earlier, replace(self, earlier=())]
+
+    def _plus(self, later: "Groups") -> "Groups":
+        if later.labels != self.labels:
+            labels = tuple(dict.fromkeys(self.labels + later.labels))
+            return self._over(labels)._plus(later._over(labels))
+        return replace(self, tables=list(map(cells.add, self.tables, later.tables)))
 
     def _over(self, labels: Labels) -> "Groups":
         # On the host, the last row is empty: an id out of range is refused at the call.

@@ -1,8 +1,9 @@
 """The figures of one window, or of several merged."""
 
+import bisect
 import difflib
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -15,6 +16,8 @@ from truetally.states.state import same
 WALL_SHARE = "wall_share"
 
 _PLAIN = frozenset({float, int})
+# Comparing two spellings takes some 30 µs, so an absent key is compared with only so many.
+_COMPARED_AT_MOST = 100
 
 
 class Report(Mapping[str, float]):
@@ -106,8 +109,8 @@ class Report(Mapping[str, float]):
         figures = self._values or self._figures()
         if key in figures:
             return figures[key]
-        near = difflib.get_close_matches(str(key), figures)
-        near += [k for k in figures if k.endswith(f"/{key}") and k not in near][:3]
+        near, ending = _spelled_like(str(key), figures), f"/{key}"
+        near += [k for k in figures if k.endswith(ending) and k not in near][:3]
         hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
         return Undefined(f"there is no key {key!r}{hint}")
 
@@ -162,6 +165,13 @@ def misuse(window: Report, total: Report) -> list[str]:
                 f"the metric {key!r} hides the reading of that name; rename it to see both"
             )
     return messages
+
+
+def _spelled_like(key: str, keys: Iterable[str]) -> list[str]:
+    ordered = sorted(keys)
+    start = bisect.bisect(ordered, key) - _COMPARED_AT_MOST // 2
+    start = max(min(start, len(ordered) - _COMPARED_AT_MOST), 0)
+    return difflib.get_close_matches(key, ordered[start : start + _COMPARED_AT_MOST])
 
 
 def _read(states: Mapping[str, State], elapsed: Elapsed) -> tuple[dict[str, float], dict[str, str]]:

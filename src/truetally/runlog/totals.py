@@ -26,8 +26,8 @@ from truetally.states import (
     Timer,
 )
 from truetally.states.arithmetic import add_up
-from truetally.states.invalid import across_windows
 from truetally.states.picks import Pick
+from truetally.states.stacks import Stack, joined, pushed
 
 _BY_COLUMN: dict[str, type[State]] = {
     cls.kind: cls
@@ -45,7 +45,8 @@ def total_of(reports: Iterable[Report]) -> Report:
     total = _Total()
     for batch in _batches(reports):
         total.add(batch)
-    return Report(total.states, step=total.step, elapsed=total.elapsed)
+    states = {name: joined(stack) for name, stack in total.stacks.items()}
+    return Report(states, step=total.step, elapsed=total.elapsed)
 
 
 def _batches(reports: Iterable[Report]) -> Iterator[list[Report]]:
@@ -67,7 +68,7 @@ def _text_of(report: Report) -> str:
 
 class _Total:
     def __init__(self) -> None:
-        self.states: dict[str, State] = {}
+        self.stacks: dict[str, Stack] = {}
         self.elapsed = Elapsed()
         self.step = 0
 
@@ -97,8 +98,7 @@ class _Total:
                     self._then(name, window.decode_state(record["states"][name]))
 
     def _then(self, name: str, state: State) -> None:
-        earlier = self.states.get(name)
-        self.states[name] = state if earlier is None else across_windows(earlier, state)
+        self.stacks[name] = pushed(self.stacks.get(name, ()), state)
 
 
 def _merged(column: list[Any]) -> State | None:

@@ -83,6 +83,9 @@ class Score(Mean, kind="score"):
             k=tuple(sorted({*self.k, *other.k})),
         )
 
+    def count_entries(self) -> int:
+        return len(self.problems)
+
     def read(self) -> Readings:
         readings = super().read()
         readings["count"] = readings.pop("weight")

@@ -41,6 +41,7 @@ class State:
     field_defaults: ClassVar[dict[str, Any]]
     is_built_in: ClassVar[bool]
     merges_plainly: ClassVar[bool]  # within the kind, `+` and `then` are both just `merge`
+    grows: ClassVar[bool]  # it has a `count_entries` of its own
     _compared: ClassVar[tuple[str, ...]]
     _getter: ClassVar[Callable[[Any], Any]]
 
@@ -66,6 +67,7 @@ class State:
             cls.__init__ = _quick_init(cls.field_defaults)  # type: ignore[method-assign]
         inherits = cls.__add__ is State.__add__ and cls.then is State.then
         cls.is_built_in = cls.__module__.startswith("truetally.")
+        cls.grows = cls.count_entries is not State.count_entries
         cls.merges_plainly = cls.is_built_in and inherits and not cls.settings
         # `State` does the freezing. Without these two, a redundant `@dataclass` is harmless.
         del cls.__setattr__, cls.__delattr__
@@ -103,6 +105,10 @@ class State:
     def discarded(self) -> Self | None:
         """Return what a discarded step leaves behind: its count of non-finite values, if any."""
         return None
+
+    def count_entries(self) -> int:
+        """Return the size of a state that grows with its data, so that totals copy it seldom."""
+        return 0
 
     def fields(self) -> tuple[Any, ...]:
         """Return the fields' values in their declared order."""

@@ -40,6 +40,9 @@ class Steps(Kind, kind="steps"):
         self.check_mergeable(later)
         return self._join(later, self.count + later.count, offset=self.count)
 
+    def count_entries(self) -> int:
+        return sum(map(len, self.discards.values()))
+
     def read(self) -> Readings:
         anywhere = union(span for spans in self.discards.values() for span in spans)
         reasons = {f"discarded/{reason}": _length(s) for reason, s in self.discards.items()}
