@@ -286,7 +286,7 @@ def test_misuse_raises_at_the_call_and_names_its_cause(tally, misuse, cause):
 
 def test_the_lower_class_wins_a_tie_in_top_k_as_in_argmax(tally, tensor):
     tally.classify(
-        "c", tensor([[[0.0] * 4] * 4]), tensor([[0, 1, 2, 3]], torch.uint8), top_k=(1, 3)
+        "c", tensor([[[0.0] * 4] * 4]), tensor([[0, 1, 2, 3]], torch.uint8), top_k=(1, 3), axis=-1
     )
     report = tally.flush(1)
     assert (report["c"], report["c/top1"], report["c/top3"]) == (0.25, 0.25, 0.75)

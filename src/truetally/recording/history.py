@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from truetally.errors import InputError
 from truetally.report import Report, codec
+from truetally.report.total import Total
 from truetally.runlog import Position
 
 FORMAT = 1
@@ -18,7 +19,7 @@ class History(NamedTuple):
     """The totals of the flushed windows, and the shared part of the open one."""
 
     position: Position
-    totals: dict[str, Report]
+    totals: dict[str, Total]
     shared: Report = NOTHING
 
     def total(self, window: str) -> Report:
@@ -26,13 +27,13 @@ class History(NamedTuple):
         if window not in self.totals:
             known = ", ".join(map(repr, self.totals))
             raise KeyError(f"there is no window {window!r}, only {known}; reset() starts one")
-        return self.totals[window]
+        return self.totals[window].report()
 
     def reset(self, window: str) -> None:
         """Start a named total afresh."""
         if not isinstance(window, str):
             raise TypeError(f"a window's name is a string, not {type(window).__name__}")
-        self.totals[window] = Report(step=self.totals["run"].step)
+        self.totals[window] = Total(Report(step=self.totals["run"].step))
 
     def advanced(
         self, merged: Report, run: str, branch: str, *, closes: bool
@@ -52,7 +53,7 @@ class History(NamedTuple):
         """
         content = {
             "position": asdict(self.position),
-            "totals": {name: codec.encode(report) for name, report in self.totals.items()},
+            "totals": {name: codec.encode(total.report()) for name, total in self.totals.items()},
             "shared": codec.encode(self.shared),
         }
         payload = json.dumps(content, allow_nan=False, separators=(",", ":"))
@@ -73,7 +74,7 @@ class History(NamedTuple):
             if _checksum(payload) != checksum:
                 raise ValueError("its checksum does not match")
             content = json.loads(payload)
-            totals = {name: codec.decode(data) for name, data in content["totals"].items()}
+            totals = {name: Total(codec.decode(data)) for name, data in content["totals"].items()}
             totals = {"run": totals["run"], **totals}
             position = Position(**content["position"])
             if [type(part) for part in astuple(position)] != [str, str, int]:

@@ -4,8 +4,11 @@ A signal's handler may run after any call, and may raise, or use the Tally. So e
 first and then takes effect by plain stores, and a later call finishes what an earlier one has left.
 """
 
+import math
 import operator
 import os
+import threading
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -18,11 +21,13 @@ from truetally.distributed.wire import Message, Slot
 from truetally.errors import ExchangeError, GuardError, reraise_interruption, warn
 from truetally.recording.background import Background
 from truetally.recording.clock import Clock, Spent, as_elapsed, move
+from truetally.recording.comparison import Comparison
 from truetally.recording.history import NOTHING, History
 from truetally.recording.listeners import Listener
 from truetally.recording.outputs import Outputs
 from truetally.report import Formula, Report, derive
 from truetally.report.report import misuse
+from truetally.report.total import Total
 from truetally.runlog import Position
 from truetally.runlog.writer import new_id
 from truetally.states import State
@@ -38,9 +43,15 @@ class Observations(Protocol):
     def drain(self, into: dict[Slot, State]) -> None:
         """Move all observations into `into` (merging with across_windows). Waits for devices."""
 
+    def holds_any(self) -> bool:
+        """Tell, without waiting, whether a drain would bring anything."""
+
     def detach(self) -> "Observations":
         """Move them into a new holder, without waiting; another thread will drain that."""
 
+
+# Seconds after an exchange in which a save is taken to follow it with no training in between.
+_STRAIGHT_AFTER = 1.0
 
 _Aside = tuple[tuple[Observations, Spent], ...]
 
@@ -63,14 +74,23 @@ class Ledger:
     _aside: _Aside
 
     def __init__(
-        self, observations: Observations, clock: Clock, exchange: Exchange, outputs: Outputs
+        self,
+        observations: Observations,
+        clock: Clock,
+        exchange: Exchange,
+        outputs: Outputs,
+        comparison: Comparison,
     ) -> None:
-        self.exchange, self._outputs = exchange, outputs
-        self._history = History(Position(), {"run": NOTHING})
+        self.exchange, self._outputs, self._comparison = exchange, outputs, comparison
+        self._history = History(Position(), {"run": Total(NOTHING)})
         self._formulas: dict[str, Formula] = {}
         self.listeners: tuple[Listener, ...] = ()
         self._branch, self._closed = new_id(), False
         self._resumed: int | None = None
+        self._has_met = False  # an exchange or a load has made the ranks' states equal
+        self._has_recorded = False  # this rank has brought states to an exchange
+        self._has_warned = False  # of what was pending when its program ended
+        self.thread = threading.current_thread()  # that made the Tally, or flushed it last
         self._origin = ""  # the checksum of a state that was loaded since the last exchange
         self._owner: int | None = None  # the process that has joined ranks or flushed with it
         self.after_fork(observations, clock)
@@ -101,7 +121,7 @@ class Ledger:
             self._catch_up()
             self._collect()
             history = self._snapshot()[0]
-            listener.restored(history.totals["run"].then(history.shared))
+            listener.restored(history.total("run").then(history.shared))
             self.listeners += (listener,)
 
     def unsubscribe(self, listener: Listener) -> None:
@@ -172,6 +192,11 @@ class Ledger:
                 f"state_dict() on rank {self.rank} lacks what other ranks have recorded since the "
                 "last flush; call share() on every rank first"
             )
+        elif self.world_size > 1 and self._may_lack():
+            warn(
+                f"rank {self.rank} has recorded nothing, and its state_dict() lacks whatever other "
+                "ranks have since the last flush; to save it, call share() on every rank first"
+            )
         return saved
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -182,10 +207,11 @@ class Ledger:
             self._catch_up(wait=True)
             self._collect()
             self._history, self._open, self._shared_here = history, fresh, False
+            self._has_met = True
             self._branch, self._resumed, self._origin = branch, history.totals["run"].step, origin
             for listener in self.listeners:
-                listener.restored(history.totals["run"].then(history.shared))
-            self._outputs.warn_once(misuse(history.shared, history.totals["run"]))
+                listener.restored(history.total("run").then(history.shared))
+            self._outputs.warn_once(misuse(history.shared, history.total("run")))
 
     def close(self, stop_recording: Callable[[], None]) -> None:
         """Stop the recording, log or warn of what is pending, and let go of all that is open."""
@@ -195,16 +221,7 @@ class Ledger:
         stop_recording()
         try:
             with self._background.idle(stop=True):
-                self._publish()
-                self._catch_up()
-                self._collect()
-                history, unshared = self._snapshot()
-                if (unshared or self._shared_here) and self.world_size == 1:
-                    with suppress(GuardError):  # there is nothing left to stop
-                        self._send("flush", history.shared.step, None)
-                elif unshared or self._shared_here:
-                    lost = f"closed without logging {', '.join(history.shared.states)}"
-                    warn(f"rank {self.rank} {lost}; flush() on every rank first")
+                self._log_pending()
         finally:
             for listener in self.listeners:
                 listener.closed()
@@ -212,6 +229,25 @@ class Ledger:
             if self.rank == 0:
                 self._outputs.close()
         self._background.raise_error()
+
+    def end_unclosed(self) -> None:
+        """Log or warn of what is pending as `close` does, but leave all open."""
+        if self._closed or self._has_warned or (self._forked and self._owner != os.getpid()):
+            return
+        unsent = self._open.states or self._sent or self._aside or self._shared_here
+        if not (unsent or self._unlogged or self._observations.holds_any()):
+            return
+        log, step = self._outputs.log, self._history.totals["run"].step
+        lost = f"without logging what it recorded after step {step}"
+        if self.world_size > 1:  # no device is read: it may be stuck in a collective
+            self._has_warned = True
+            warn(f"rank {self.rank} ended {lost}; flush() on every rank first")
+        elif log and log.is_superseded:  # a window now would make its run the log's latest
+            self._has_warned = True
+            warn(f"a Tally ended {lost}, as a later one has written {log.path}; close() it first")
+        else:
+            with self._background.idle():
+                self._log_pending()
 
     def after_fork(self, observations: Observations, clock: Clock) -> None:
         """Start with no window, locks or thread: in a forked child, those are the parent's."""
@@ -227,10 +263,31 @@ class Ledger:
     def _take_charge(self) -> "Link | None":
         if self._closed:
             raise RuntimeError("this Tally is closed")
-        self._owner = self._owner or os.getpid()
+        self._owner, self.thread = self._owner or os.getpid(), threading.current_thread()
         if self._forked and self._owner != os.getpid():
             raise RuntimeError("this Tally belongs to the process that forked this one")
         return self.exchange.link()
+
+    def _log_pending(self) -> None:
+        self._publish()
+        self._catch_up()
+        self._collect()
+        history, unshared = self._snapshot()
+        if (unshared or self._shared_here) and self.world_size == 1:
+            with suppress(GuardError):  # there is nothing left to stop
+                self._send("flush", history.shared.step, None)
+        elif (unshared or self._shared_here) and not self._has_warned:
+            lost = f"closed without logging {', '.join(history.shared.states)}"
+            warn(f"rank {self.rank} {lost}; flush() on every rank first")
+
+    def _may_lack(self) -> bool:
+        """Tell whether other ranks may have recorded since the last exchange, though this has not.
+
+        A rank that records at all is taken to do so when the others do.
+        """
+        if self._has_recorded or _in_distributed_checkpoint():
+            return False
+        return not self._has_met or math.fsum(self._open.spent.values()) > _STRAIGHT_AFTER
 
     def _collect(self) -> None:
         if self._aside:
@@ -289,6 +346,7 @@ class Ledger:
             raise
         if link and clock:  # the wait for a slower rank is in that rank's window already
             clock.drain(defaultdict(float))
+        merged, doubts = self._comparison.judge(merged) if link else (merged, [])
         window, closes = as_report(merged), part.call == "flush"
         shared_here = not closes and (self._shared_here or bool(merged.states))
         after, window, before = history.advanced(window, merged.run, merged.branch, closes=closes)
@@ -296,11 +354,14 @@ class Ledger:
             return
         self._history, self._sent, self._shared_here = after, None, shared_here
         self._branch, self._origin, part.report = merged.branch, "", window
+        self._has_met = True
+        if part.states:
+            self._has_recorded = True
         if closes:
             self._unlogged, self._resumed = (part, before, after.position, self._resumed), None
         self._publish()
         if link:
-            self._outputs.warn_once(link.review(merged))
+            self._outputs.warn_once(link.review(merged) + doubts)
 
     def _publish(self) -> None:
         """Write out the closed window. The log can take it twice; the sinks get it once at most."""
@@ -323,7 +384,7 @@ class Ledger:
             self._unlogged = None
             if writes:
                 self._outputs.show(report, resumed)
-            self._outputs.warn_once(misuse(report, self._history.totals["run"]))
+            self._outputs.warn_once(misuse(report, self._history.totals["run"].latest))
 
     def _message(self, part: _Part, rank: int) -> Message:
         history = self._history
@@ -333,7 +394,8 @@ class Ledger:
             raise TypeError(f"flush(step) takes an integer, not {part.step!r}") from None
         if rank == 0 and self._outputs.log:
             self._outputs.log.claim()
-        own = part.states, as_elapsed(part.spent), step, history.position.run, self._branch
+        states = self._comparison.with_claims(part.states) if part.link else part.states
+        own = states, as_elapsed(part.spent), step, history.position.run, self._branch
         return Message(*own, rank, rank, "", self._origin, ((rank, part.call, step),))
 
     def _joined(self, sent: _Part | None) -> _Part:
@@ -350,3 +412,9 @@ class Ledger:
         message = Message(own.states, as_elapsed(own.spent), history.totals["run"].step)
         shared = history.shared.then(as_report(merge([message])))
         return history._replace(shared=shared), bool(own.states)
+
+
+def _in_distributed_checkpoint() -> bool:
+    """That asks every rank for its state, even to load, so a rank that has recorded will warn."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(str(name).startswith("torch.distributed.checkpoint") for name in modules)

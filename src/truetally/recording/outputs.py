@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from truetally.errors import reraise_interruption, warn
+from truetally.errors import reraise_interruption, warn, without_secrets
 from truetally.report import Report
 from truetally.runlog import LogWriter
 from truetally.sinks import Console
+from truetally.sinks.service import ServiceSink
 
 
 class Outputs:
@@ -21,7 +22,18 @@ class Outputs:
         self._warned: set[str] = set()
         for sink in self._sinks:
             if isinstance(sink, type) or not callable(getattr(sink, "write", None)):
-                raise TypeError(f"a sink is an object with write(report), and {sink!r} is not")
+                given = without_secrets(repr(sink))
+                raise TypeError(f"a sink is an object with write(report), and {given} is not")
+
+    @property
+    def exist(self) -> bool:
+        """Whether a flush puts anything out."""
+        return self._run_dir is not None or bool(self._sinks)
+
+    @property
+    def has_services(self) -> bool:
+        """Whether any sink sends its reports to a service."""
+        return any(isinstance(sink, ServiceSink) for sink in self._sinks)
 
     def open(self) -> None:
         """Make the log's folder and file, or raise `InputError`."""
@@ -39,6 +51,12 @@ class Outputs:
         """Give a line to the sinks that print, and return whether there are any."""
         self._tell("print", line)
         return any(hasattr(sink, "print") for sink in self._sinks)
+
+    def note_loss(self, name: str, is_distance: bool) -> None:
+        """Tell the consoles what a loss's graph has shown."""
+        for sink in self._sinks:
+            if isinstance(sink, Console):
+                sink.note_loss(name, is_distance)
 
     def warn_once(self, messages: Iterable[str]) -> None:
         """Issue those of these warnings that are new."""

@@ -1,5 +1,6 @@
 """An observation's way in: a short one for plain numbers, and one for everything else."""
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,9 @@ from truetally.distributed.layout import Layout, Replicated, as_shard, set_apart
 from truetally.errors import reraise_interruption
 from truetally.recording import context
 from truetally.recording.deferred import Deferred
+from truetally.recording.distances import is_distance
 from truetally.recording.groups import Groups, Labels, Metric, label_names
+from truetally.recording.outputs import Outputs
 from truetally.recording.piles import Pile, can_wait
 from truetally.recording.scopes import Scopes, plain_name
 from truetally.recording.window import FOLD_AT
@@ -28,22 +31,26 @@ from truetally.reduce.operands import (
     scalar,
     shape_of,
 )
-from truetally.states import Kind, Norm, State, Timer
+from truetally.states import Classification, Kind, Loss, Norm, State, Timer
 from truetally.states.arithmetic import is_finite
+from truetally.states.classification import fits_two_axes
 from truetally.states.plain import snapshot
 from truetally.states.reductions import LATEST, Batch, Options
 from truetally.states.state import KINDS
 
 _NUMBERS = float, int
+_SHARDS = "norm()"  # in a compiled graph, in place of a kind
 
 
 class Recorder:
     """Checks each call, and reduces its observations where they lie."""
 
-    def __init__(self, scopes: Scopes, layout: Layout) -> None:
-        self._scopes, self._layout = scopes, layout
+    def __init__(self, scopes: Scopes, layout: Layout, outputs: Outputs) -> None:
+        self._scopes, self._layout, self._outputs = scopes, layout, outputs
+        self._losses_seen: set[str] = set()  # with their autograd graph
         self.probes = context.probes()
         self._is_traced, self._is_capturing, self._backward_pass = self.probes
+        self._classes_last: set[str] = set()  # the names whose scores have fitted no other axis
         self._emitter = None
         if "torch" in sys.modules:
             from truetally.recording.compiled import Emitter
@@ -76,10 +83,12 @@ class Recorder:
             if type(count) in _NUMBERS and not count < 0:
                 if type(number) in _NUMBERS:
                     number = number if value is None else number * count
-                    return self._append(kind, name, (number, count), replicated)
+                    return self._append(kind, name, (number, count), replicated, given)
                 floats = floats_on_the_host(value) if type(count) is int and count == 1 else None
                 if floats is not None and is_finite((pair := arrays.float_total(floats))[0]):
-                    return self._append(kind, name, pair, replicated)  # as of token losses
+                    return self._append(kind, name, pair, replicated, given)  # as of token losses
+        if kind is Loss and not is_traced():
+            self._note_loss(name, given)
         options = (("summed", True),) if value is None else ()
         return self.record(kind, name, (given, weight), mask, by, labels, replicated, options)
 
@@ -112,10 +121,8 @@ class Recorder:
         """Record anything. `convert` spares the kind's `observe` lists, DTensors and autograd."""
         given = *inputs, mask, by
         if self._is_traced():
-            if self._emitter is None:
-                raise RuntimeError("to record under torch.compile, import torch before Tally()")
             names = label_names(by, labels) or None
-            self._emitter.emit((kind.kind, name, names, replicated, options), given)
+            self._emit((kind.kind, name, names, replicated, options), given)
             return
         if self._is_recomputed():
             return
@@ -151,8 +158,8 @@ class Recorder:
         """Record this rank's part of a norm."""
         shards = shards_of(shard)
         if self._is_traced():
-            squares = sum(shard.detach().double().square().sum() for shard in shards)
-            self.record(Norm, name, (squares,), replicated=replicated)
+            # The squares are summed when the graph runs, where the device's dtypes are known.
+            self._emit((_SHARDS, name, None, replicated, ()), shards)
             return
         on_host = any(map(_lies_on_the_host, shards))
         if self._is_recomputed() or (on_host and self._scopes.paused):
@@ -166,6 +173,31 @@ class Recorder:
             # Calls that differ in `replicated` give parts of one norm, not one norm each.
             replicas = set_apart(replicas, replicated) if replicated else replicas
             self.record(Norm, name, (sum_of_squares(alike),), replicas=replicas)
+        key, unplaced = self._scopes.key(name), self._scopes.names.unplaced
+        if replicated is not None:
+            if not replicated:
+                unplaced.pop(key, None)
+        elif key not in unplaced and shards and not any(hasattr(s, "placements") for s in shards):
+            unplaced[key] = sum(math.prod(shape_of(shard)) for shard in shards)
+
+    def classify(
+        self, name: str, inputs: Sequence[Any], mask: Any, replicated: Replicated, options: Options
+    ) -> None:
+        """Record predictions and targets, unless their shapes leave the classes' axis in doubt."""
+        shows_axis = False
+        needs_no_look = self._is_traced() or getattr(inputs[0], "ndim", 3) < 3
+        if not needs_no_look and ("axis", None) in options and not self._scopes.paused:
+            shapes = _nested_shape(inputs[0]), _nested_shape(inputs[1])
+            shows_axis = len(shapes[0]) > max(len(shapes[1]), 2)
+            # Sequences of varying length will at some time be as long as there are classes.
+            if fits_two_axes(*shapes) and plain_name(name) not in self._classes_last:
+                raise ValueError(
+                    f"classify({name[:80]!r}): which axis of scores of shape {shapes[0]} holds the "
+                    "classes? Pass axis=1 for (N, C, ...), as torch's losses take them, or axis=-1"
+                )
+        self.record(Classification, name, inputs, mask, None, None, replicated, options)
+        if shows_axis:
+            self._classes_last.add(name)
 
     @contextmanager
     def timer(self, name: str, rank: int) -> Iterator[None]:
@@ -201,27 +233,39 @@ class Recorder:
         with scopes.observations.lock:
             scopes.window(discardable=True).add(slot, state)
 
+    def _note_loss(self, name: str, loss: Any) -> None:
+        node = getattr(loss, "grad_fn", None)
+        if node is not None and (name := plain_name(name)) not in self._losses_seen:
+            self._losses_seen.add(name)
+            self._outputs.note_loss(name, is_distance(node))
+
     def _is_recomputed(self) -> bool:
         return self._backward_pass() != -1 and context.is_recomputation()
 
     def _append(
-        self, kind: type[Kind], name: str, numbers: tuple[Any, ...], replicated: Any
+        self,
+        kind: type[Kind],
+        name: str,
+        numbers: Sequence[Any],
+        replicated: Any,
+        given: Any = None,
     ) -> None:
         scopes = self._scopes
         way = name if replicated is None else (name, repr(replicated))
         buffer = scopes.route.get(way)
         if buffer is None or buffer.kind is not kind:
-            if scopes.paused:
-                return
-            scopes.names.claim(scopes.key(name), f"{kind.kind}()")
-            slot = (
-                scopes.key(name),
-                self._layout.replicas(replicated, kind.counts_replicas_once, ()),
-            )
+            # Without the lock, another thread's block could leave this route in the wrong scope.
             with scopes.observations.lock:
-                buffer = scopes.window(kind.discardable).buffer(slot)
-            buffer.kind, buffer.phase = kind, scopes.observations.scope.phase
-            scopes.route[way] = buffer
+                if scopes.paused:
+                    return
+                route, key = scopes.route, scopes.key(name)
+                replicas = self._layout.replicas(replicated, kind.counts_replicas_once, ())
+                scopes.names.claim(key, f"{kind.kind}()")
+                buffer = scopes.window(kind.discardable).buffer((key, replicas))
+                buffer.kind, buffer.phase = kind, scopes.observations.scope.phase
+                route[way] = buffer
+            if kind is Loss:
+                self._note_loss(name, given)
         buffer.numbers.extend(numbers)
         if len(buffer.numbers) >= FOLD_AT:
             with scopes.observations.lock:
@@ -247,6 +291,7 @@ class Recorder:
                 if not paused:
                     scopes.names.claim_metric(slot[0], metric, labels)
                     observations.window.buffer(slot)
+                    observations.on_devices = True
                 observations.device(like).record(metric, batches, labels, capturing)
         elif not paused:
             item: State | Groups | Pile
@@ -263,10 +308,21 @@ class Recorder:
                 if like is not None:
                     observations.send_large_piles()
 
+    def _emit(self, constants: tuple[Any, ...], parts: Sequence[Any]) -> None:
+        if self._emitter is None:
+            raise RuntimeError("to record under torch.compile, import torch before Tally()")
+        self._emitter.emit(constants, parts)
+
     def _record_traced(self, constants: tuple[Any, ...], parts: list[Any]) -> None:
         # Some versions of torch recompute the operator along with a checkpointed block.
-        if self._backward_pass() == -1:
-            kind, name, labels, replicated, options = constants
+        if self._backward_pass() != -1:
+            return
+        kind, name, labels, replicated, options = constants
+        if kind == _SHARDS:
+            self.norm(name, parts, replicated)
+        elif kind == Classification.kind and labels is None:
+            self.classify(name, parts[:-2], parts[-2], replicated, options)
+        else:
             inputs, selection = parts[:-2], (*parts[-2:], labels, replicated, options)
             self.record(KINDS[kind], name, inputs, *selection)  # type: ignore[arg-type]
 
@@ -283,6 +339,12 @@ def _selected(batch: Batch, mask: Any, by: Any, labels: Labels) -> Batch:
             raise TypeError("this kind has groups of its own, so it takes no by=")
         batch.by, batch.groups = by, len(labels)
     return batch
+
+
+def _nested_shape(part: Any) -> tuple[int, ...]:
+    if isinstance(part, list | tuple | range):
+        return len(part), *(_nested_shape(part[0]) if part else ())
+    return shape_of(part)
 
 
 def _on_the_host(batch: Batch) -> Any:

@@ -1,28 +1,36 @@
 """The blocks that decide where an observation goes: `phase`, `step` and `paused`."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from truetally.errors import warn
 from truetally.recording.clock import Clock
 from truetally.recording.context import refuse_capture
 from truetally.recording.names import Names
 from truetally.recording.observations import Observations, Scope
-from truetally.recording.steps import Step, steps_key
-from truetally.recording.window import Buffer, Window
+from truetally.recording.steps import Step
+from truetally.recording.window import Window
+
+_new = tuple.__new__  # a third of the cost of calling the class
 
 
 class Scopes:
     """Scopes belong to the Tally, not to a thread, so hooks that autograd runs on threads of its
     own record where the training loop stands.
+
+    Threads and generators may leave blocks in any order, and a signal may cut the leaving short.
+    So a block only notes that it is open or not, and the scope is worked out from all that are.
     """
 
     def __init__(self, now: Callable[[], float]) -> None:
         self.clock, self.names, self.observations = Clock(now), Names(), Observations(Scope())
-        # The buffer that a plain number goes to, by name: in this scope, and in each so far.
-        self.route: dict[Hashable, Buffer] = {}
-        self.routes = {Scope(): self.route}
+        # The buffer that a plain number goes to in this scope, by name.
+        self.route = self.observations.window.routes.setdefault(Scope(), {})
+        self._phases: dict[object, str] = {}
+        self._pauses: dict[object, str] = {}
+        self._in_step = False
+        self._updates = 0
         self._inherited: list[Observations] = []  # from the processes that forked this one
         self._closed = False
 
@@ -31,56 +39,48 @@ class Scopes:
         """How many pauses are open."""
         return self.observations.scope.paused
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        refuse_capture("phase()")
-        outer, in_step, paused = self.observations.scope
-        self._enter(Scope(self.key(name), in_step, paused))
-        try:
-            yield
-        finally:
-            self._enter(Scope(outer, *self.observations.scope[1:]))
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        return self._block(self._phases, name, "phase()")
 
-    @contextmanager
-    def pause(self, when: bool) -> Iterator[None]:
-        if not when:
-            yield
-            return
-        refuse_capture("paused()")
-        self._enter(self.observations.scope._replace(paused=self.paused + 1))
-        try:
-            yield
-        finally:
-            self._enter(self.observations.scope._replace(paused=self.paused - 1))
+    def pause(self, when: bool) -> AbstractContextManager[None]:
+        return self._block(self._pauses, "pause", "paused()") if when else nullcontext()
 
     @contextmanager
     def step(self) -> Iterator[Step]:
         refuse_capture("step()")
-        step, (phase, in_step, paused) = Step(), self.observations.scope
-        if in_step:
+        phase, in_step, paused = self.observations.scope
+        step = Step(phase)
+        if self._in_step:
             raise RuntimeError("steps do not nest; open one for each optimizer step")
         if paused:
             yield step
             return
-        self.names.claim(steps_key(phase), "step()")
-        self._enter(Scope(phase, True))
+        self.names.claim(step.slot[0], "step()")
+        if in_step:  # two signals have cut the last one's end short
+            self._update()
         try:
+            self._in_step = True
+            self._update()
             yield step
         except BaseException:
-            step.reasons.append("exception")
+            step.reasons += ["exception"]
             raise
         finally:
-            step.open = False
-            phase, _, paused = self.observations.scope
-            self._enter(Scope(phase, False, paused), step)
+            step.open, self._in_step, self.observations.ending = False, False, step
+            try:
+                self._update()
+            except BaseException:
+                self._update()
+                raise
 
     def count_step(self) -> None:
         """Count a step that holds no observations. Unlike an empty block, it launches nothing."""
-        phase, in_step, paused = self.observations.scope
-        if not (in_step or paused):
-            self.names.claim(steps_key(phase), "step()")
-            with self.observations.lock:
-                self.observations.count(Step())
+        with self.observations.lock:
+            phase, in_step, paused = self.observations.scope
+            if not (in_step or paused):
+                step = Step(phase)
+                self.names.claim(step.slot[0], "step()")
+                self.observations.count(step)
 
     def key(self, name: str) -> str:
         """Return a name with the current phase before it."""
@@ -111,21 +111,46 @@ class Scopes:
 
     def close(self) -> None:
         """Make every later recording raise."""
-        self._closed, self.route, self.routes = True, {}, {}
+        self._closed, self.route = True, {}
+        self.observations.window.routes, self.observations.staged.routes = {}, {}
 
     def after_fork(self) -> None:
         """In a forked child, set the parent's observations aside, with any locks held on them."""
         # They are kept, because freeing a CUDA tensor in a forked child can crash it.
         self._inherited.append(self.observations)
         self.observations = Observations(self.observations.scope)
-        self.clock, self.route, self.routes = Clock(self.clock.now), {}, {}
-        self._enter(self.observations.scope)
+        self.clock = Clock(self.clock.now)
+        self._update()
 
-    def _enter(self, scope: Scope, ending: Step | None = None) -> None:
-        if scope.phase != self.clock.phase:
-            self.clock.switch(scope.phase)
-        self.route = self.routes.setdefault(scope, {})
-        self.observations.enter(scope, ending)
+    @contextmanager
+    def _block(self, blocks: dict[object, str], name: str, call: str) -> Iterator[None]:
+        refuse_capture(call)
+        block, name = object(), name if type(name) is str and name else plain_name(name)
+        try:
+            blocks[block] = name
+            self._update()
+            yield
+        finally:
+            del blocks[block]
+            try:
+                self._update()
+            except BaseException:
+                self._update()
+                raise
+
+    def _update(self) -> None:
+        """Enter the scope of the blocks that are open."""
+        observations = self.observations
+        with observations.lock:
+            self._updates = update = self._updates + 1
+            scope = _new(Scope, ("/".join(self._phases.values()), self._in_step, len(self._pauses)))
+            if scope.phase != self.clock.phase:
+                self.clock.switch(scope.phase)
+            observations.enter(scope)
+            window = observations.staged if scope.in_step else observations.window
+            self.route = window.routes.setdefault(scope, {})
+            if self._updates != update:  # the collector has closed a generator's block meanwhile
+                self._update()
 
 
 def plain_name(name: str) -> str:

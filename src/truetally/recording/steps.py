@@ -9,12 +9,14 @@ from truetally.reduce.operands import is_tensor, operand, shape_of
 from truetally.states import State, Steps
 from truetally.states.invalid import spoiled_by
 from truetally.states.plain import snapshot
+from truetally.states.steps import Spans
 
 
 class Step:
     """One optimizer step, as `with tally.step() as step` gives it."""
 
-    def __init__(self) -> None:
+    def __init__(self, phase: str = "") -> None:
+        self.phase, self.slot = phase, (f"{phase}/steps" if phase else "steps", "")
         self.reasons: list[str] = []
         self.conditions: list[tuple[str, Any]] = []
         self.open = True
@@ -46,11 +48,12 @@ def dropped(step: Step) -> Any:
     return verdict
 
 
-def counted(step: Step, phase: str, verdicts: Iterable[Any]) -> tuple[Slot, Steps]:
+def counted(step: Step, verdicts: Iterable[Any]) -> tuple[Slot, Steps]:
     """Return the state of one step, given the host's copies of its conditions."""
     pairs = zip(step.conditions, verdicts, strict=True)
     found = [why for (why, _), holds in pairs if not isinstance(holds, Exception) and holds]
-    return (steps_key(phase), ""), Steps(1, dict.fromkeys(step.reasons + found, ((0, 1),)), phase)
+    discards: dict[str, Spans] = dict.fromkeys(step.reasons + found, ((0, 1),))
+    return step.slot, Steps(1, discards, step.phase)
 
 
 def leftovers(states: Iterable[tuple[Slot, State]]) -> Iterator[tuple[Slot, State]]:
@@ -64,8 +67,3 @@ def leftovers(states: Iterable[tuple[Slot, State]]) -> Iterator[tuple[Slot, Stat
         except Exception as error:
             left = spoiled_by(error)
         yield slot, left
-
-
-def steps_key(phase: str) -> str:
-    """Return the key under which a phase's steps are counted."""
-    return f"{phase}/steps" if phase else "steps"

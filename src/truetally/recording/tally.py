@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -15,6 +16,8 @@ from typing_extensions import Self
 
 from truetally.distributed.exchange import Exchange
 from truetally.distributed.layout import Layout, Replicated
+from truetally.recording import ending
+from truetally.recording.comparison import Comparison
 from truetally.recording.deferred import Deferred
 from truetally.recording.ledger import Ledger
 from truetally.recording.listeners import Listener, Subscription
@@ -42,6 +45,7 @@ from truetally.states import (
     Sum,
     peaks,
 )
+from truetally.states.elementwise import IGNORED
 from truetally.states.options import cutoffs
 
 if TYPE_CHECKING:
@@ -88,9 +92,13 @@ class Tally:
         exchange = Exchange(group, mesh, distributed, timeout, run_dir)
         self._scopes = scopes = Scopes(clock)
         self._layout, self._outputs = Layout(mesh, replicated_dims), Outputs(run_dir, sinks)
-        self._recorder = Recorder(scopes, self._layout)
-        self._ledger = Ledger(scopes.observations, scopes.clock, exchange, self._outputs)
+        self._recorder = Recorder(scopes, self._layout, self._outputs)
+        comparison = Comparison(scopes.names, mesh is not None)
+        self._ledger = Ledger(
+            scopes.observations, scopes.clock, exchange, self._outputs, comparison
+        )
         _TALLIES.add(self)
+        ending.watch(self._ledger, self._outputs.has_services)
 
     @property
     def rank(self) -> int:
@@ -217,10 +225,11 @@ class Tally:
         self._recorder.record(Flops, "flops", (amount,), replicated=replicated, options=options)
 
     def norm(self, name: str, shard: Any, *, replicated: Replicated = None) -> None:
-        """Record this rank's part of an L2 norm: a tensor, or an iterable of them.
+        """Record this rank's part of an L2 norm: a tensor, or an iterable or a dict of them.
 
         Call it once a step on every rank, or once for each choice of `replicated`. `None` entries,
-        as of unused parameters, are skipped.
+        as of unused parameters, are skipped. Parts that look like copies of each other, as DDP's
+        gradients do, are `Undefined` until `replicated` says what they are.
         """
         self._recorder.norm(name, shard, replicated)
 
@@ -239,16 +248,19 @@ class Tally:
         classes: int | None = None,
         labels: Labels = None,
         top_k: int | Iterable[int] = (),
+        axis: int | None = None,
+        ignore_index: int | None = IGNORED,
         mask: Any = None,
         replicated: Replicated = None,
     ) -> None:
         """Record towards an accuracy, with macro precision, recall and F1, `mcc` and `top<k>`.
 
-        `predictions` are scores with the classes along a last axis, or ids, which need `classes`
-        or `labels`. `labels` adds each class's own readings. Targets of −100 are ignored.
+        `predictions` are scores with the classes along `axis`, or ids, which need `classes` or
+        `labels`. Without `axis` it is the last, and shapes that fit axis 1 as well are refused.
+        `labels` adds each class's own readings. Targets of `ignore_index` are left out.
         """
-        inputs, options = (predictions, targets), Classification.options(classes, labels, top_k)
-        self._recorder.record(Classification, name, inputs, mask, None, None, replicated, options)
+        options = Classification.options(classes, labels, top_k, axis, ignore_index)
+        self._recorder.classify(name, (predictions, targets), mask, replicated, options)
 
     def auroc(
         self,
@@ -392,6 +404,11 @@ class Tally:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """A Tally that goes out of scope unclosed does as it would at the end of the program."""
+        if not _is_finalizing() and hasattr(self, "_ledger") and self._outputs.exist:
+            ending.end(self._ledger)
 
     def __deepcopy__(self, memo: Any) -> Self:
         """A copy of a model that holds a Tally records in the same one."""

@@ -70,6 +70,15 @@ class Buffer:
         else:
             self.add(state)
 
+    def take(self, source: "Buffer") -> None:
+        """Move another buffer's state into this one, unless a signal's handler does so first."""
+        state = source.state
+        folded, count = self.merged(None)
+        merged = then(folded, state)
+        if source.state is state:
+            self.state, source.state = merged, None
+            del self.numbers[:count]
+
 
 class Window:
     """Buffers by key, which outlive a flush, and what is not yet a state. Callers hold a lock."""
@@ -77,6 +86,8 @@ class Window:
     def __init__(self) -> None:
         self.buffers: dict[Slot, Buffer] = {}
         self.pending: dict[tuple[Slot, Hashable], Any] = {}  # each a Deferred, or Groups
+        # For each scope so far, the buffer that a plain number goes to, by name.
+        self.routes: dict[Hashable, dict[Hashable, Buffer]] = {}
 
     def buffer(self, slot: Slot) -> Buffer:
         """Return a key's buffer, made if need be. Reports list the keys in that order."""
@@ -94,27 +105,37 @@ class Window:
         # A signal's handler may have drained the window meanwhile, and `earlier` with it.
         self.pending[lane] = merged if self.pending is pending else item
 
-    def absorb(self, other: "Window") -> "Window":
-        """Move all that `other` holds into this window, and return it."""
+    def absorb(self, other: "Window") -> int:
+        """Move all that `other` holds into this window, and return how many of its keys had none.
+
+        Wherever this is interrupted, each observation is in just one, and another call goes on.
+        """
+        idle = 0
         for slot, source in list(other.buffers.items()):
+            if not source.numbers and source.state is None:
+                idle += 1
+                continue
+            target = self.buffer(slot)
             if source.state is not None:
-                target = self.buffer(slot)
                 if target.numbers or target.state is not None:
-                    target.add(source.state)
+                    target.take(source)
                 else:
-                    target.state = source.state
-                source.state = None
+                    target.state, source.state = source.state, None
             if count := len(source.numbers):
-                target = self.buffer(slot)
                 target.kind, target.phase = source.kind, source.phase
                 target.numbers += source.numbers[:count]
                 del source.numbers[:count]
                 if len(target.numbers) >= FOLD_AT:
                     target.add(None)
         for lane, item in list(other.pending.items()):
-            self.add(lane[0], item)
-            del other.pending[lane]
-        return self
+            idle -= 1
+            self.buffer(lane[0])
+            earlier = self.pending.get(lane)
+            merged = item if earlier is None else earlier.then(item)
+            if lane in other.pending:
+                self.pending[lane] = merged
+                del other.pending[lane]
+        return idle
 
     def states(self) -> States:
         """Return what the buffers hold, without taking it."""

@@ -1,7 +1,7 @@
 """Sums of squares for `Tally.norm`."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import ItemsView, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,20 @@ from truetally.reduce.operands import is_tensor, operand
 
 
 def shards_of(nested: Any) -> list[Any]:
-    """Return the tensors and arrays in any nest of iterables, such as parameter groups."""
+    """Return the tensors and arrays in any nest of iterables and dicts."""
     if hasattr(nested, "shape") or isinstance(nested, str) or not isinstance(nested, Iterable):
         return [] if nested is None else [nested]
-    return [shard for item in nested for shard in shards_of(item)]
+    if isinstance(nested, ItemsView):  # whose keys may be numbers
+        nested = dict(nested)
+    if not hasattr(nested, "keys"):
+        return [shard for item in nested for shard in shards_of(item)]
+    shards = shards_of(nested.values())
+    if len({hasattr(shard, "shape") for shard in shards}) > 1:
+        raise TypeError(
+            "norm() got a dict with both tensors and other things, as an optimizer's group has; "
+            "pass the tensors alone"
+        )
+    return shards
 
 
 def sum_of_squares(shards: Iterable[Any]) -> Any:

@@ -120,10 +120,11 @@ class Slab:
             if isinstance(dropped, Tensor):
                 dropped = dropped.to(self.device, torch.int64, non_blocking=True).view(1)
             if dropped is not None:
-                while self._staged:
-                    (block, earlier), staged = self._staged.popitem()
+                # Folding clears them, so a sweep that a signal has cut short can be repeated.
+                for (block, earlier), staged in self._staged.items():
                     rows = staged[0] if staged.ndim == 3 else staged
                     self._fold(self.held, block, earlier, rows, dropped)
+                self._staged = {}
             for block in self._blocks:
                 if not (block.written or block.captured):
                     continue
@@ -139,7 +140,7 @@ class Slab:
     def _fold(self, into: Swept, block: Block, phase: str, rows: Tensor, dropped: Any) -> None:
         if (block, phase) not in into:
             shape = (2, *rows.shape) if rows.ndim == 2 else rows.shape
-            into[block, phase] = self._clear(self._like.new_empty(shape))
+            into.setdefault((block, phase), self._clear(self._like.new_empty(shape)))
         held, flag = into[block, phase], dropped if isinstance(dropped, Tensor) else None
         if rows.ndim == 2:
             bodies.fold(held[int(dropped is True) :, : block.used], rows[: block.used], flag)

@@ -1,5 +1,6 @@
 """Appends windows to `tally.jsonl`. The format is described in docs/log-format.md."""
 
+import itertools
 import json
 import os
 import time
@@ -20,6 +21,9 @@ from truetally.version import __version__
 
 FILE_NAME = "tally.jsonl"
 FORMAT = 1
+
+_NUMBERS = itertools.count()
+_NEWEST: dict[Path, int] = {}  # the last made of this process's writers that have written each log
 
 
 def new_id() -> str:
@@ -61,6 +65,7 @@ class LogWriter:
         self._written: _Entry | None = None
         self._behind = False
         self._process: int | None = None
+        self._number = next(_NUMBERS)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.open("ab").close()
@@ -69,6 +74,11 @@ class LogWriter:
             self._lock.acquire(only_try=True)
         except OSError as error:
             raise InputError(f"cannot write the run log in {run_dir}: {error.strerror}") from None
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether a later writer of this process has written to the same log."""
+        return _NEWEST.get(self.path, 0) > self._number
 
     def claim(self) -> None:
         """Become the folder's one writer, or raise `InputError`."""
@@ -88,6 +98,7 @@ class LogWriter:
             resumes = {"resumes": before.branch, "after": before.window} if before.window else {}
             made = {"version": __version__, "time": time.time()}
             self._branch = after.branch, _line(header | resumes | made)
+        _NEWEST[self.path] = max(_NEWEST.get(self.path, 0), self._number)
         line = _window(report, after)
         too_long = ""
         if len(line) > limits.LINE_BYTES:

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from typing_extensions import Self
@@ -21,7 +22,7 @@ from truetally.states.elementwise import (
     positions,
     refuse_text,
 )
-from truetally.states.options import cutoffs, label_names, positive
+from truetally.states.options import cutoffs, label_names, positive, whole
 from truetally.states.reductions import HISTOGRAM, SUMS, Batch, Cells, Kind, Options
 from truetally.states.state import Readings, add_fields
 
@@ -53,14 +54,24 @@ class Classification(Kind, kind="classify"):
 
     @staticmethod
     def options(
-        classes: int | None, labels: Collection[object] | None, top_k: int | Iterable[int]
+        classes: int | None,
+        labels: Collection[object] | None,
+        top_k: int | Iterable[int],
+        axis: int | None = None,
+        ignore_index: int | None = IGNORED,
     ) -> Options:
         """Check the options of `Tally.classify`."""
         names = () if labels is None else label_names(labels)
         count = len(names) if classes is None else positive(classes, "classes")
         if names and count != len(names):
             raise ValueError(f"there are {len(names)} labels for {count} classes")
-        return ("classes", count), ("labels", names), ("top_k", cutoffs(top_k, "top_k"))
+        return (
+            ("classes", count),
+            ("labels", names),
+            ("top_k", cutoffs(top_k, "top_k")),
+            ("axis", axis if axis is None else whole(axis, "axis")),
+            ("ignore_index", None if ignore_index is None else whole(ignore_index, "ignore_index")),
+        )
 
     @classmethod
     def observe(
@@ -70,10 +81,17 @@ class Classification(Kind, kind="classify"):
         classes: int = 0,
         labels: tuple[str, ...] = (),
         top_k: tuple[int, ...] = (),
+        axis: int | None = None,
+        ignore_index: int | None = IGNORED,
     ) -> list[Batch]:
         refuse_text(predictions, targets)
-        targets = as_ids(targets)
-        counted = targets != IGNORED
+        # What is no whole number gets an id that is refused, and so must not be the ignored one.
+        targets = as_ids(targets, -2 if ignore_index == -1 else -1)
+        counted: Any = targets == targets if ignore_index is None else targets != ignore_index
+        if axis is not None and not (0 in predictions.shape and 0 in targets.shape):
+            predictions = _classes_last(predictions, tuple(targets.shape), axis)
+        elif axis is not None:
+            predictions = targets  # there are no samples
         classes = _classes(tuple(predictions.shape), tuple(targets.shape), classes, top_k)
         if predictions.ndim == targets.ndim:
             predicted, unranked = as_ids(predictions), counted & False
@@ -104,6 +122,8 @@ class Classification(Kind, kind="classify"):
         classes: int = 0,
         labels: tuple[str, ...] = (),
         top_k: tuple[int, ...] = (),
+        axis: int | None = None,
+        ignore_index: int | None = IGNORED,
     ) -> Self:
         targets, predictions, hits = (
             counts.pack(*counts.from_histogram(found.histogram)) for found in cells[:3]
@@ -152,6 +172,30 @@ class Classification(Kind, kind="classify"):
         )
 
 
+def fits_two_axes(scores: tuple[int, ...], targets: tuple[int, ...]) -> bool:
+    """Tell whether the classes could be along the last axis, or along torch's axis 1.
+
+    >>> fits_two_axes((8, 3, 3), (8, 3)), fits_two_axes((3, 3), (3,))
+    (True, False)
+    """
+    fits_both = len(scores) > 2 and scores[:-1] == targets == (scores[0], *scores[2:])
+    return fits_both and 0 not in scores
+
+
+def _classes_last(scores: Array, targets: tuple[int, ...], axis: int) -> Array:
+    shape = list(scores.shape)
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"scores of shape {tuple(shape)} have no axis {axis}")
+    del shape[axis]
+    if tuple(shape) != targets:
+        raise ValueError(
+            f"scores of shape {tuple(scores.shape)}, with the classes along axis {axis}, do not "
+            f"fit targets of shape {targets}; ids take no axis="
+        )
+    moved: Array = library(scores).moveaxis(scores, axis, -1)
+    return moved
+
+
 def _classes(
     predictions: tuple[int, ...], targets: tuple[int, ...], given: int, top_k: tuple[int, ...]
 ) -> int:
@@ -167,7 +211,8 @@ def _classes(
     if not predictions or predictions[:-1] != targets:
         raise ValueError(
             f"predictions of shape {predictions} do not fit targets of shape {targets}: they are "
-            "ids of that shape, or scores with the classes along one more axis, the last"
+            "ids of that shape, or scores with the classes along one more axis, the last unless "
+            "axis= names it, as axis=1 does for (N, C, ...)"
         )
     if predictions[-1] < 2:
         raise ValueError(

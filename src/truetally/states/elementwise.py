@@ -36,13 +36,13 @@ def cast(array: Array, dtype: str) -> Array:
     return converted
 
 
-def as_ids(array: Array) -> Array:
-    """Convert to int64, with −1 for what is no whole number, so that no bin takes it."""
+def as_ids(array: Array, stray: int = -1) -> Array:
+    """Convert to int64, with `stray` for what is no whole number, so that no bin takes it."""
     ids = cast(array, "int64")
     floating = (
         array.dtype.kind == "f" if isinstance(array, np.ndarray) else array.is_floating_point()
     )
-    return library(array).where(ids == array, ids, -1) if floating else ids
+    return library(array).where(ids == array, ids, stray) if floating else ids
 
 
 def positions(like: Array, count: int) -> Array:

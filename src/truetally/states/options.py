@@ -17,11 +17,16 @@ def label_names(labels: Collection[object]) -> tuple[str, ...]:
     return names
 
 
-def positive(number: SupportsIndex, option: str) -> int:
-    """Return a count of 1 or more as a builtin."""
+def whole(number: SupportsIndex, option: str) -> int:
+    """Return an integer as a builtin."""
     if not isinstance(number, int) and not hasattr(number, "__index__"):
         raise TypeError(f"{option}= takes whole numbers, not {number!r}")
-    if operator.index(number) < 1:
+    return operator.index(number)
+
+
+def positive(number: SupportsIndex, option: str) -> int:
+    """Return a count of 1 or more as a builtin."""
+    if whole(number, option) < 1:
         raise ValueError(f"{option}= takes numbers from 1 up, not {number!r}")
     return operator.index(number)
 
