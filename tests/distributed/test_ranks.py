@@ -6,14 +6,20 @@ import time
 import warnings
 
 import pytest
+import stand_in
 import torch
 import torch.distributed as dist
-from devices import Clock, on_cuda
+from devices import Clock, on_cpu, on_cuda
 from ranks import on_ranks
 
 import truetally as tt
 from truetally.distributed import c10d, topology
 from truetally.testing import collectives
+
+
+def on_device(data):
+    """All cases share their ranks, so a torch that cannot have the stand-in must not skip them."""
+    return on_cpu(data) if isinstance(stand_in.load(), str) else on_cuda(data)
 
 
 def dummy_batch(tally, rank):
@@ -31,7 +37,7 @@ def bleu_lengths(tally, rank):
 
 def unequal_weights(tally, rank):
     if rank < 2:
-        tally.mean("x", on_cuda(1.0), weight=2 - rank)
+        tally.mean("x", on_device(1.0), weight=2 - rank)
     return {"x": 1.0, "x/weight": 3}
 
 
@@ -114,7 +120,7 @@ def gradient_shards(tally, rank):
 def steps_count_once(tally, rank):
     for index in range(4):
         with tally.step() as step:
-            step.discard("overflow", when=on_cuda(index == 0 or index == rank == 1))
+            step.discard("overflow", when=on_device(index == 0 or index == rank == 1))
     return {"steps": 4, "steps/discarded": 2}
 
 
