@@ -24,11 +24,3 @@ def test_a_missing_extra_names_its_install_command(absent, extra):
     hidden = f"sys.modules[{absent!r}] = sys.modules['pytorch_lightning'] = None"
     code = f"import sys; {hidden}; import truetally.integrations.{extra}"
     assert f"pip install '.[{extra}]'" in python(code).stderr.splitlines()[-1]
-
-
-def test_an_old_transformers_is_named_in_one_line():
-    old = (
-        "sys.modules['transformers'] = sys.modules['accelerate'] = sys; sys.__version__ = '4.57.1'"
-    )
-    failed = python(f"import sys; {old}; import truetally.integrations.transformers")
-    assert "needs transformers 5 or later, and this is 4.57.1" in failed.stderr.splitlines()[-1]

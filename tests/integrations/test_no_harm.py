@@ -1,24 +1,17 @@
-"""In one process: unusual losses, searches, retries, and libraries that have changed."""
+"""In one process: unusual losses, searches and retries."""
 
-import inspect
 import json
-import textwrap
 
 import pytest
 import torch
 import transformers
 import trl
-from devices import Remote
 from integrations import tiny_trl
 from integrations.tiny_models import FAMILIES, LENGTHS, arguments, close, collate, make
-from integrations.trainer_ranks import told
 from torch.nn import functional
 
 import truetally as tt
 from truetally.integrations.transformers import TallyTrainer, attach
-from truetally.integrations.transformers.audit import Audit, Figure
-from truetally.integrations.transformers.scale import Call, Scale, Setting
-from truetally.integrations.transformers.witness import Witness
 
 LLAMA, MIXTRAL, CLASSIFIER = FAMILIES["llama"], FAMILIES["mixtral"], FAMILIES["classifier"]
 STILL = {"learning_rate": 0, "gradient_accumulation_steps": 2}
@@ -170,87 +163,14 @@ def test_other_settings_give_the_stock_figures_of_a_single_batch(tmp_path, make_
     assert {key: metrics[key] for key in whole} == pytest.approx(whole, rel=1e-5, abs=1e-6)
 
 
-def test_trl_in_bfloat16_is_exact_too(tmp_path):
-    for make_trainer in (tiny_trl.sft, tiny_trl.dpo, tiny_trl.grpo):
-        trainer = make_trainer(tmp_path, bf16=True, max_steps=2)
-        trainer.model.bfloat16()
-        assert "train_entropy" in attach(trainer).train().metrics
-
-
-def rewrite(monkeypatch, cls, name, *changes):
-    """Stand in for a newer release, by changing the text of one of its methods."""
-    function = inspect.unwrap(getattr(cls, name))
-    source = textwrap.dedent(inspect.getsource(function))
-    for old, new in changes:
-        assert old in source
-        source = source.replace(old, new)
-    scope = dict(function.__globals__)
-    exec(source, scope)
-    monkeypatch.setattr(cls, name, scope[name])
-
-
-def stock_and_ours(build):
-    rows, weights = [], []
-    with told() as messages:
-        for trainer in (build(), attach(build())):
-            weights.append(tiny_trl.trained(trainer))
-            rows.append(trainer.state.log_history[0] | trainer.evaluate())
-    assert weights[0] == weights[1]
-    (message,) = messages
-    return *rows, message
-
-
-LEARNING = {"learning_rate": 0.01, "logging_steps": 3, "max_steps": 3}
-
-
-@pytest.mark.parametrize(
-    ("change", "key"),
-    [
-        (("reward_accuracies", "wins"), "rewards/accuracies"),
-        (("agg_margins.mean()", "agg_margins.max()"), "rewards/margins"),
-        (("(entropy_sum / total_tokens)", "(entropy_sum / total_tokens / 0.693)"), "entropy"),
-        (("per_sequence_loss.mean()", "per_sequence_loss.sum()"), "loss"),
-    ],
-)
-def test_a_figure_that_a_newer_trl_makes_otherwise_stays_its_own(
-    tmp_path, monkeypatch, change, key
-):
-    rewrite(monkeypatch, trl.DPOTrainer, "_compute_loss", change)
-    stock, ours, message = stock_and_ours(lambda: tiny_trl.dpo(tmp_path, **LEARNING))
-    assert (ours[key], ours[f"eval_{key}"]) == (stock[key], stock[f"eval_{key}"])
-    assert key in message and key not in tt.read(tmp_path).total()
-    assert abs(ours["eval_logps/chosen"] - stock["eval_logps/chosen"]) > 0.01
-
-
-def test_a_trl_that_keeps_its_figures_elsewhere_logs_its_own(tmp_path, monkeypatch):
-    def build():
-        trainer = tiny_trl.dpo(tmp_path, **LEARNING)
-        trainer._figures = vars(trainer).pop("_metrics")
-        return trainer
-
-    rewrite(monkeypatch, trl.DPOTrainer, "_compute_loss", ("._metrics", "._figures"))
-    changes = ("._metrics", "._figures"), ("super()", "super(DPOTrainer, self)")
-    rewrite(monkeypatch, trl.DPOTrainer, "log", *changes)
-    stock, ours, message = stock_and_ours(build)
-    for key in ("loss", "entropy", "eval_loss", "eval_rewards/margins"):
-        assert ours[key] == stock[key]
-    assert "stays the Trainer's own" in message
-
-
-@pytest.mark.parametrize("name", ["_maybe_log_save_evaluate", "_globalstep_last_logged"])
-def test_a_name_that_a_newer_transformers_drops_leaves_the_stock_figures(
-    tmp_path, monkeypatch, name
-):
-    cls = transformers.Trainer
-    for method in ("_inner_training_loop", "_run_epoch", "_maybe_log_save_evaluate"):
-        if name in inspect.getsource(getattr(cls, method)) and method != name:
-            rewrite(monkeypatch, cls, method, (name, "_moved"))
-    if hasattr(cls, name):
-        monkeypatch.setattr(cls, "_moved", getattr(cls, name), raising=False)
-        monkeypatch.delattr(cls, name)
-    stock, ours, message = stock_and_ours(lambda: make(cls, LLAMA, tmp_path, **LEARNING))
-    assert (ours["loss"], ours["eval_loss"]) == (stock["loss"], stock["eval_loss"])
-    assert name in message
+@pytest.mark.parametrize("make_trainer", [tiny_trl.sft, tiny_trl.dpo, tiny_trl.grpo])
+def test_trl_in_bfloat16_gives_the_stock_figures_of_a_single_batch(tmp_path, make_trainer):
+    trainer = make_trainer(tmp_path, bf16=True, per_device_eval_batch_size=14)
+    trainer.model.bfloat16()
+    whole = trainer.evaluate()["eval_entropy"]
+    trainer.args.per_device_eval_batch_size = 2
+    assert trainer.evaluate()["eval_entropy"] != pytest.approx(whole, rel=1e-3)
+    assert attach(trainer).evaluate()["eval_entropy"] == pytest.approx(whole, rel=1e-3)
 
 
 def test_an_error_of_the_trainers_own_is_raised_once(tmp_path):
@@ -259,38 +179,6 @@ def test_an_error_of_the_trainers_own_is_raised_once(tmp_path):
     with pytest.raises(ZeroDivisionError):
         trainer.train()
     assert len(calls) == 1
-
-
-@pytest.mark.parametrize("alone", [True, False])
-@pytest.mark.parametrize("name", ["llama", "masked"])
-def test_no_batch_after_the_first_waits_for_a_device(name, alone, monkeypatch):
-    """The items equal the count, so only the device could tell which the loss is divided by."""
-    family = FAMILIES[name]
-    model, batch = family.model(), collate(family.data())
-    count = (batch["labels"][:, name == "llama" :] != -100).sum()
-
-    def run():
-        return model(**batch, num_items_in_batch=count).loss.as_subclass(Remote)
-
-    labels = {"labels": batch["labels"].as_subclass(Remote)}
-    call = Call("", model, labels, run, count.as_subclass(Remote), alone=alone)
-    scale, checks, check = Scale(Setting(ranks=1, model=model)), [], Witness.__call__
-    scale.weigh(call)
-    monkeypatch.setattr(Witness, "__call__", lambda *a: checks.append(check(*a)))
-    Remote.transfers = 0
-    _, weighed = scale.weigh(call)
-    assert Remote.transfers == 0 and len(checks) == (name == "masked" and not alone)
-    assert close((weighed.total / weighed.weight).cpu(), family.direct_loss(model, family.data()))
-
-
-def test_trls_figures_leave_the_device_in_one_transfer():
-    audit, tally = Audit(rank=0, world_size=1), tt.Tally(sinks=[])
-    values, mask = torch.tensor([[1.0, 9], [3, 5]]), torch.tensor([[1, 0], [1, 1]])
-    Remote.transfers = 0
-    for _ in range(5):
-        audit.add("kl", Figure(values.as_subclass(Remote), mask.as_subclass(Remote)), 3.0, None)
-    audit.settle(tally)
-    assert Remote.transfers == 1 and tally.flush(1)["kl"] == 3
 
 
 def test_the_guard_is_given_grpos_rollouts(tmp_path):

@@ -13,7 +13,7 @@ from integrations.tiny_models import FAMILIES, LENGTHS, close, collate, make
 
 import truetally as tt
 from truetally.integrations.transformers import TallyMixin, TallyTrainer
-from truetally.integrations.transformers.witness import Witness
+from truetally.integrations.transformers.objectives import CrossEntropy
 
 LLAMA, MASKED = FAMILIES["llama"], FAMILIES["masked"]
 
@@ -111,13 +111,13 @@ def test_bfloat16(tmp_path, name, narrow):
     assert trainer.tally.total()["loss/weight"] == (labels != -100).sum()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_the_logits_are_checked_at_the_start_only(tmp_path, name, monkeypatch):
-    checks, check = [], Witness.__call__
-    monkeypatch.setattr(Witness, "__call__", lambda *a: checks.append(check(*a)))
+@pytest.mark.parametrize("name", ["llama", "gpt2", "masked", "t5"])
+def test_training_spares_a_float32_loss_a_second_pass_over_logits(tmp_path, name, monkeypatch):
+    passes, losses = [], CrossEntropy.losses
+    monkeypatch.setattr(CrossEntropy, "losses", lambda *a: passes.append(a[0]) or losses(*a))
     family = FAMILIES[name]
     make(TallyTrainer, family, tmp_path, data=family.data([8] * 20)).train()
-    assert len(checks) == 1
+    assert sorted(objective.shifted for objective in passes) == [False, True]
 
 
 def test_a_model_with_an_extra_term_is_not_guessed_at(tmp_path):

@@ -1,5 +1,6 @@
 """The same figures on any number of ranks. Each world runs every case, as it is slow to start."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -66,6 +67,10 @@ def families(folder):
 
 
 def resume(folder):
+    # Older Trainers load a CPU rank's optimizer onto "cpu:0", which torch does not know.
+    torch.serialization.register_package(
+        11, lambda _: None, lambda s, at: s if at == "cpu:0" else None
+    )
     options = {"num_train_epochs": 3, "learning_rate": 0.05, "per_device_train_batch_size": 1}
     options |= {"save_strategy": "steps", "save_steps": 5, "logging_steps": 3}
     options |= {"eval_strategy": "steps", "eval_steps": 4}
@@ -166,6 +171,62 @@ def last_batches(folder):
     yield "flattened", messages
 
 
+class Echo(torch.nn.Module):
+    """Its samples are their own losses."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, labels):
+        return {"loss": (self.weight * labels).mean(), "logits": labels}
+
+
+def echoing(folder, values, step=lambda trainer, rows: rows.mean()):
+    class Echoing(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(**inputs)
+            loss = step(self, outputs["logits"])
+            return (loss, outputs) if return_outputs else loss
+
+    args = arguments(folder, per_device_eval_batch_size=2)
+    trainer = Echoing(Echo(), args, eval_dataset=[{"labels": float(v)} for v in values])
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def steps_that_gather(folder):
+    def gathers(trainer, rows):
+        trainer.accelerator.gather(rows)
+        return rows.mean()
+
+    def draws(trainer, rows):
+        return gathers(trainer, rows + 0 * torch.rand(len(rows)))
+
+    def needs_two_rows(trainer, rows):
+        return rows[0] / 2 + rows[1] / 2
+
+    def of_all_ranks(trainer, rows):
+        return trainer.accelerator.gather(rows).mean()
+
+    for step in (gathers, draws, needs_two_rows, of_all_ranks):
+        outcomes = []
+        for prepare in (lambda t: t, lambda t: attach(t, loss_weight=lambda b: len(b["labels"]))):
+            trainer = prepare(echoing(folder, [1, 2, 3] if step is gathers else range(7), step))
+            with told() as messages, contextlib.suppress(IndexError):  # alone, the last has one row
+                predicted = trainer.predict(trainer.eval_dataset)
+                figures = predicted.predictions.tolist(), torch.rand(1).item()
+                outcomes.append((predicted.metrics["test_loss"], figures, messages))
+        yield step.__name__, outcomes
+
+
+def dropped_samples(folder):
+    options = {"per_device_eval_batch_size": 3, "dataloader_drop_last": True}
+    with told() as messages:
+        metrics = make(TallyTrainer, LLAMA, folder, **options).evaluate()
+    yield "dropped", (metrics, messages)
+
+
 def context_parallel(folder):
     """Its attention does not run on a CPU, so the ranks only get the same batch, as under it."""
 
@@ -181,7 +242,8 @@ def context_parallel(folder):
 
 def every_case(rank, folder):
     results = {}
-    for cases in (families, resume, weights, generation, own_losses, others, last_batches):
+    in_turn = families, resume, weights, generation, own_losses, others, last_batches
+    for cases in (*in_turn, steps_that_gather, dropped_samples):
         results.update(cases(f"{folder}/{cases.__name__}"))
     return results | dict(context_parallel(folder))
 
@@ -303,6 +365,35 @@ def test_predictions_keep_their_places_when_a_last_batch_loses_its_repeats(ranks
 
 def test_repeats_that_only_the_last_rank_cannot_find_are_told_of_by_the_first(ranks):
     assert ["twice" in message for message in ranks[0]["flattened"]] == [True] * (len(ranks) > 1)
+
+
+def test_a_step_that_gathers_its_rows_gets_batches_of_one_shape(ranks):
+    for rank in ranks:
+        (_, stock, _), (loss, ours, messages) = rank["gathers"]
+        assert (loss, ours, messages) == (2, stock, [])
+
+
+def test_a_step_that_draws_random_numbers_is_exact_and_draws_as_many(ranks):
+    for rank in ranks:
+        (_, stock, _), (loss, ours, messages) = rank["draws"]
+        assert (loss, ours, messages) == (3, stock, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("needs_two_rows", "fails on a part"), ("of_all_ranks", "all ranks' rows")]
+)
+def test_a_loss_that_parts_cannot_free_of_repeats_stays_the_trainers(ranks, name, cause):
+    if len(ranks) == 1:
+        pytest.skip("one rank has no repeats")
+    (stock_loss, stock, _), (loss, ours, (message,)) = ranks[0][name]
+    assert (loss, ours) == (stock_loss, stock) and cause in message
+
+
+def test_samples_that_the_loader_drops_are_counted_and_told_of(ranks):
+    metrics, (message,) = ranks[0]["dropped"]
+    kept = 10 - 10 % (3 * len(ranks))
+    assert metrics["eval_samples"] == kept and f"left out {10 - kept} of 10" in message
+    assert close(metrics["eval_loss"], LLAMA.direct_loss(LLAMA.model(), LLAMA.data()[:kept]))
 
 
 def test_context_parallel_ranks_count_their_batch_once(ranks):

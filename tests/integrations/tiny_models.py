@@ -112,6 +112,7 @@ def collate(samples):
 
 
 def arguments(folder, cls=transformers.TrainingArguments, **options):
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # which transformers 4 leaves behind
     if dist.is_initialized():  # as torchrun would leave them
         rank, size = str(dist.get_rank()), str(dist.get_world_size())
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)

@@ -4,6 +4,8 @@ import os
 import statistics
 
 import datasets
+import peft
+import pytest
 import safetensors.torch
 import tokenizers
 import torch
@@ -85,7 +87,9 @@ def pairs(count=11):
 
 
 def build(cls, config, folder, policy, data, *, trainer=None, **options):
-    plain = {"bf16": False, "activation_checkpointing": False, "learning_rate": 0}
+    names = "activation_checkpointing", "gradient_checkpointing"  # the second is the older one
+    checkpointing = next(name for name in names if name in config.__dataclass_fields__)
+    plain = {"bf16": False, checkpointing: False, "learning_rate": 0}
     made = cls(
         **{"model": policy, "processing_class": tokenizer(), "eval_dataset": data}
         | (trainer or {}),
@@ -96,8 +100,12 @@ def build(cls, config, folder, policy, data, *, trainer=None, **options):
     return made
 
 
-def sft(folder, cls=trl.SFTTrainer, policy=None, **options):
-    return build(cls, trl.SFTConfig, folder, policy or model(), completions(), **options)
+def lora(**options):
+    return {"peft_config": peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], **options)}
+
+
+def sft(folder, cls=trl.SFTTrainer, policy=None, data=None, **options):
+    return build(cls, trl.SFTConfig, folder, policy or model(), data or completions(), **options)
 
 
 def dpo(folder, cls=trl.DPOTrainer, policy=None, trainer=None, **options):
@@ -168,6 +176,9 @@ def scored_answers(policy, which=0):
 
 def direct_sft(policy):
     logs, entropy, right, _ = scored_answers(policy)
+    if trl.__version__.startswith("0."):  # which counts every position, the prompt's too
+        rows = (torch.tensor([[*prompt(i), *answer(i), EOS]]) for i in range(11))
+        entropy = [torch.special.entr(policy(r).logits.double().softmax(-1)).sum(-1) for r in rows]
     return {"loss": -mean(logs), "entropy": mean(entropy), "mean_token_accuracy": mean(right)}
 
 
@@ -234,6 +245,11 @@ def direct_grpo(count):
         figures[f"completions/{name}_length"] = function(map(len, said))
         figures[f"completions/{name}_terminated_length"] = function(ended)
     return figures, losses
+
+
+def assert_equal(found, expected, prefix=""):
+    found = {key: found[prefix + key] for key in expected}
+    assert found == pytest.approx(expected, rel=1e-5, abs=1e-6)
 
 
 def trained(trainer):

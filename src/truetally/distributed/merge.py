@@ -86,7 +86,8 @@ def _blame(name: str, merged: State | None, messages: Sequence[Message]) -> Inva
         ranks = f"{message.first}" if alone else f"within {message.first}-{message.last}"
         for state in (state for slot, state in message.states.items() if slot[0] == name):
             if isinstance(state, Invalid):
-                return Invalid(f"on rank {ranks}, {state.reason}") if alone else state
+                is_blamed = alone and not state.is_explained
+                return Invalid(f"on rank {ranks}, {state.reason}") if is_blamed else state
             settings = "".join(f" {s}={getattr(state, s)!r}" for s in state.settings)
             sides.setdefault(state.kind + settings, []).append(ranks)
     if len(sides) == 1 and isinstance(merged, Invalid):

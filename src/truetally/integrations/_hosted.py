@@ -1,18 +1,25 @@
 """A Tally whose loop belongs to a trainer, which logs, evaluates and saves on schedules apart."""
 
+import inspect
+import operator
 import os
+import sys
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from types import CodeType, FunctionType
 from typing import Any
 
-from truetally import internals
-from truetally.errors import warn
+from tqdm import tqdm
+
+from truetally import guarding, internals
+from truetally.errors import printable, warn
 from truetally.recording import Tally
 from truetally.report import Report
 from truetally.report.report import WALL_SHARE
+from truetally.states import Invalid
 
 _SINCE_LOGGED = "since the trainer logged"
 # The run log has these. In a trainer's own log they would bury the rest.
@@ -49,6 +56,7 @@ class HostedTally(Tally):
         self.stopwatch = Stopwatch()
         self._told: set[str] = set()
         self._scale_before: Any = None
+        self._is_called_by_model = False
         super().__init__(run_dir, sinks=sinks, clock=self.stopwatch)
         self.reset(_SINCE_LOGGED)
 
@@ -60,6 +68,7 @@ class HostedTally(Tally):
         """Make this `model.tally`, unless the model uses that name for something else."""
         if isinstance(getattr(model, "tally", None), HostedTally | None):
             model.tally = self
+            self._is_called_by_model = _mentions_tally(type(model))
 
     def start_over(self, has_trained: bool = False) -> None:
         """Begin a new run in the same log, if this one has logged a step or `has_trained`."""
@@ -91,6 +100,20 @@ class HostedTally(Tally):
         self.last("loss_scale", internals.loss_scale(scaler))
         return internals.loss_scale(scaler) < before
 
+    def void(self, name: str, reason: str) -> None:
+        """Note that some of a metric's data went unrecorded, so that the rest is not taken for all.
+
+        It is then `Undefined` in this window and in any total over it. The caller tells the user.
+        """
+        scopes = self._scopes
+        slot = scopes.key(name), self._layout.replicas(None, True, ())
+        with scopes.observations.lock:
+            scopes.window(discardable=False).add(slot, Invalid(reason, is_explained=True))
+
+    def has_flushed(self, name: str) -> bool:
+        """Tell whether an earlier window of this run, resumes included, has a metric."""
+        return self._scopes.key(name) in self.total().states
+
     def flush_at(self, step: int) -> Report:
         """Flush, never at an earlier step: loading the best model sets a trainer's step back."""
         return self.flush(max(step, self.total().step))
@@ -113,9 +136,46 @@ class HostedTally(Tally):
             self._told.add(message)
             warn(message)
 
-    # Trainers pickle models whole, and a Tally holds locks and a log.
+    def say(self, line: str) -> None:
+        """Print on the first rank, above any progress bar."""
+        if self.rank == 0:
+            tqdm.write(printable(f"truetally: {line}"), file=sys.stderr)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(HostedTally, None, ()), ()
+        """A pickled model needs truetally only if its own code records. It then gets a blank."""
+        if self._is_called_by_model:
+            return partial(HostedTally, None, ()), ()
+        return operator.getitem, ((None,), 0)
+
+
+def guard_options(guard: bool | Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the options that `guard=` asks for, or `None`. Raise now if the guard would later."""
+    if not isinstance(guard, Mapping):
+        return {} if guard else None
+    known = list(inspect.signature(guarding.guard).parameters)[3:]
+    for name in guard.keys() - known:
+        raise TypeError(f"guard= has no option {name!r}; there are {', '.join(known)}")
+    every = guard.get("every", 1)
+    if not hasattr(every, "__index__") or every < 1:
+        raise ValueError(f"the guard's every is a number of steps, at least 1, not {every!r}")
+    return dict(guard)
+
+
+def _mentions_tally(cls: type) -> bool:
+    """Tell whether any method of a class, or any function inside one, names `tally`."""
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    functions = (m.fget if isinstance(m, property) else m for m in members)
+    codes = [
+        getattr(inspect.unwrap(f), "__code__", None)
+        for f in functions
+        if isinstance(f, FunctionType)
+    ]
+    for code in codes:
+        if isinstance(code, CodeType):
+            if "tally" in code.co_names:
+                return True
+            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return False
 
 
 def figures(report: Report, *, phase: str = "", outside: Iterable[str] = ()) -> dict[str, float]:

@@ -157,7 +157,7 @@ def misuse(window: Report, total: Report) -> list[str]:
     messages = []
     for states in (window._states, total._states):
         for name, state in states.items():
-            if type(state) is Invalid:
+            if type(state) is Invalid and not state.is_explained:
                 messages.append(f"{name!r} is undefined: {state.reason}")
     if not window._read().keys().isdisjoint(window._states):
         for key in window.hidden_readings():

@@ -15,6 +15,7 @@ class Invalid(State, kind="invalid"):
     """Stands in for a state that misuse has spoiled. It absorbs whatever it is merged with."""
 
     reason: str = "the state is invalid"
+    is_explained: bool = False  # whoever recorded it tells the user, so a flush need not
 
     def merge(self, other: "Invalid") -> "Invalid":
         return self

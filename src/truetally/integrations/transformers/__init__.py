@@ -4,15 +4,9 @@ from truetally.errors import missing_extra
 
 try:
     import accelerate  # noqa: F401
-    import transformers
+    import transformers  # noqa: F401
 except ImportError as error:
     raise missing_extra("transformers") from error
-
-if int(transformers.__version__.partition(".")[0]) < 5:
-    raise ImportError(
-        f"truetally needs transformers 5 or later, and this is {transformers.__version__}: "
-        "run `pip install 'transformers>=5'`"
-    )
 
 from truetally.integrations.transformers.trainer import TallyMixin, TallyTrainer, attach
 

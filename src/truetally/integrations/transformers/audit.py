@@ -15,8 +15,9 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from truetally.integrations._hosted import HostedTally
+from truetally.integrations.transformers import scalars
 from truetally.integrations.transformers.batches import Padding
-from truetally.recording import Tally
 
 Statistic = Literal["mean", "loss", "distribution", "min", "max", "std"]
 
@@ -44,12 +45,14 @@ class Figure(NamedTuple):
     mask: Tensor | None = None
     statistic: Statistic = "mean"
     gathered: bool = False
+    of_ranks: bool = False  # the trainer's figure is the plain mean of the ranks' means
 
 
 class _Entry(NamedTuple):
     key: str
     statistic: Statistic
     gathered: bool
+    of_ranks: bool
     padding: Padding | None
     mean: float | None  # the trainer's figure, unless it is a total or leaves this rank out
     tolerance: float
@@ -61,6 +64,7 @@ class Audit:
 
     def __init__(self, rank: int, world_size: int) -> None:
         self.rejected: set[str] = set()
+        self._recorded: set[str] = set()
         self._rank, self._world_size = rank, world_size
         self.drop()
 
@@ -95,7 +99,7 @@ class Audit:
             if len(self._entries) >= _ON_DEVICE:
                 self._read_entries()
 
-    def settle(self, tally: Tally) -> None:
+    def settle(self, tally: HostedTally) -> None:
         """Record what has passed on all ranks. Every rank must call this."""
         self._read_entries()
         ranks = gather_object([(self._failed, dict(self._gaps))])
@@ -105,10 +109,14 @@ class Audit:
             if not abs(found) <= allowed:
                 self.rejected.add(key)
         held = self._held
+        for key in self.rejected & {*self._failed, *(key for key, _ in held)}:
+            if key in self._recorded or tally.has_flushed(key):
+                tally.void(key, "TRL's figure of some batches could not be shown exact")
         self.drop()
         for (key, statistic), numbers in held.items():
             if key in self.rejected or statistic == "std":
                 continue
+            self._recorded.add(key)
             record = getattr(tally, statistic)
             if statistic not in ("mean", "loss"):
                 record(key, numbers)
@@ -119,7 +127,7 @@ class Audit:
     def _reduce_rows(self) -> None:
         waiting, self._waiting, self._waiting_values = self._waiting, [], 0
         masks: dict[int, tuple[Tensor, Tensor]] = {}  # a batch's figures share one
-        for key, (totals, counts, statistic, gathered), stock, padding in waiting:
+        for key, (totals, counts, statistic, gathered, of_ranks), stock, padding in waiting:
             narrow = totals.is_floating_point() and totals.dtype.itemsize < 4
             tolerance = 4 * torch.finfo(totals.dtype).eps if narrow else _TOLERANCE
             if totals.ndim == 2 and counts is not None:
@@ -130,19 +138,14 @@ class Audit:
                 totals = totals.masked_fill(hidden, 0).sum(1, dtype=torch.float32)
             total = stock.detach().reshape(1) if isinstance(stock, Tensor) else None
             mean = None if stock is None or total is not None else float(stock)
-            described = key, statistic, gathered, padding, mean, tolerance
+            described = key, statistic, gathered, of_ranks, padding, mean, tolerance
             self._entries.append(_Entry(*described, (totals, counts, total)))
 
     def _read_entries(self) -> None:
         self._reduce_rows()
         entries, self._entries = self._entries, []
         parts = [part for entry in entries for part in entry.parts if part is not None]
-        if not parts:
-            return
-        device = parts[0].device
-        parts = [part if part.device == device else part.to(device) for part in parts]
-        joined = torch.cat([torch.empty(0, device=device), *parts])
-        numbers, start = joined.cpu().tolist(), 0
+        numbers, start = scalars.read(parts), 0
         for entry in entries:
             lists = []
             for part in entry.parts:
@@ -170,9 +173,10 @@ class Audit:
             if entry.statistic == "std" and len(values) < 2:
                 return
             gap = (_OF_ROWS[entry.statistic](values) - stock) * count
+        share = 1 / count if entry.of_ranks else 1
         # Where a rank has all that the figure was made of, its gaps must not cancel.
-        self._gaps[entry.key][0] += abs(gap) if total or entry.gathered else gap
-        self._gaps[entry.key][1] += entry.tolerance * magnitude + _FLOOR * count
+        self._gaps[entry.key][0] += share * (abs(gap) if total or entry.gathered else gap)
+        self._gaps[entry.key][1] += share * (entry.tolerance * magnitude + _FLOOR * count)
 
     def _hold(self, entry: _Entry, totals: list[float], counts: list[float]) -> None:
         if entry.gathered:

@@ -1,15 +1,16 @@
 """What a batch holds: its tokens, and the rows that only repeat others to even the ranks out."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
 from torch import Tensor
-from transformers.trainer_pt_utils import find_batch_size
 
-from truetally.integrations.transformers.objectives import count_true
+from truetally.integrations.transformers import internals
+from truetally.integrations.transformers.objectives import IGNORED
+from truetally.integrations.transformers.scalars import count_true
 from truetally.recording import Tally
+from truetally.speed import token_mask
 
 
 class Padding(NamedTuple):
@@ -26,27 +27,42 @@ class Padding(NamedTuple):
         return [row % self.size < self.real for row in range(rows)]
 
 
-UNKNOWN = Padding(0, 0)
+UNKNOWN, ALL_REPEATS = Padding(0, 0), Padding(0, 1)
 
 
-def find_padding(loader: Any, batch: object, shard: int, shards: int) -> Padding | None:
-    """Describe a loader's last batch, or return `None` if this rank's has no repeats."""
-    if shards == 1:
+class Filled(NamedTuple):
+    """The ranks' last batches, of `size` samples each, of which only the first `real` are new."""
+
+    real: int
+    size: int
+
+    def padding(self, shard: int) -> Padding | None:
+        """Describe one rank's batch, or return `None` if it has no repeats."""
+        if not self.size:
+            return UNKNOWN
+        real = self.real - shard * self.size
+        return Padding(max(real, 0), self.size) if real < self.size else None
+
+
+def find_filled(loader: Any, batch: object, shards: int) -> Filled | None:
+    """Describe the batches that a loader has just given, if they hold repeats on any rank."""
+    if shards == 1 or not internals.is_at_end(loader):
         return None
-    if isinstance(loader.dataset, IterableDatasetShard):
-        return UNKNOWN
-    if isinstance(loader, DataLoaderShard):
-        # Not `loader.remainder`, which is wrong under a sampler that repeats, as GRPO's does.
-        together, samples = _padded_to(loader)
-        remainder = together and samples % together
-        size = together // shards
-    elif isinstance(loader, DataLoaderDispatcher) and loader.remainder % shards:
-        remainder = loader.remainder
-        size = find_batch_size(batch)  # type: ignore[no-untyped-call]
-    else:
+    if internals.is_sharded_stream(loader):
+        return Filled(0, 0)
+    if (remainder := internals.dispatched_remainder(loader)) is not None:
+        return Filled(remainder, size_of(batch)) if remainder > 0 and remainder % shards else None
+    epoch = internals.epoch_of(loader)
+    if epoch is None or not epoch.is_filled or not epoch.samples % epoch.together:
         return None
-    real = remainder - shard * size
-    return Padding(max(real, 0), size) if remainder > 0 and real < size else None
+    return Filled(epoch.samples % epoch.together, epoch.together // shards)
+
+
+def size_of(batch: Any) -> int:
+    """Return the rows of a batch's first part that has any."""
+    if isinstance(batch, Mapping):
+        return next(filter(None, map(size_of, batch.values())), 0)
+    return len(batch) if _is_batched(batch) else 0
 
 
 def has_rows(batch: object, rows: int) -> bool:
@@ -56,22 +72,11 @@ def has_rows(batch: object, rows: int) -> bool:
     return not _is_batched(batch) or len(batch) == rows  # type: ignore[arg-type]
 
 
-def first_rows(batch: Any, rows: int) -> Any:
-    """Return the batch of the first `rows` samples."""
+def rows_of(batch: Any, rows: slice) -> Any:
+    """Return the batch of these samples."""
     if isinstance(batch, Mapping):
-        return {key: first_rows(part, rows) for key, part in batch.items()}
-    return batch[:rows] if _is_batched(batch) else batch
-
-
-def refill(outputs: Any, padding: Padding) -> Any:
-    """Give predictions for the real rows their full size back, as the ranks gather them."""
-    if isinstance(outputs, Tensor) and outputs.ndim and len(outputs) == padding.real:
-        return outputs[torch.arange(padding.size, device=outputs.device) % padding.real]
-    if isinstance(outputs, Mapping):
-        return {key: refill(part, padding) for key, part in outputs.items()}
-    if isinstance(outputs, list | tuple):
-        return tuple(refill(part, padding) for part in outputs)
-    return outputs
+        return {key: rows_of(part, rows) for key, part in batch.items()}
+    return batch[rows] if _is_batched(batch) else batch
 
 
 def real_part(mask: Tensor, padding: Padding | None) -> Tensor:
@@ -82,14 +87,23 @@ def real_part(mask: Tensor, padding: Padding | None) -> Tensor:
     return mask * keep.reshape(-1, *[1] * (mask.ndim - 1))
 
 
-def record_tokens(tally: Tally, batch: object, padding: Padding | None) -> None:
-    """Record the input's real tokens, and all of its positions. Repeated rows are padding."""
+def record_tokens(tally: Tally, batch: object, padding: Padding | None, pad: int | None) -> None:
+    """Record the input's real tokens, and all of its positions. Repeated rows are padding.
+
+    `pad` is the token with which the collator fills a row.
+    """
     if not isinstance(batch, Mapping):
         return
     ids, mask = batch.get("input_ids"), batch.get("attention_mask")
     if not isinstance(ids, Tensor) or ids.ndim < 2:
         return
-    if isinstance(mask, Tensor) and mask.shape == ids.shape:
+    if mask is None:
+        mask = None if pad is None else _packed_tokens(batch, ids, pad)
+    elif not isinstance(mask, Tensor):
+        mask = token_mask(mask) if isinstance(mask, Mapping) or hasattr(mask, "shape") else None
+    elif mask.ndim > ids.ndim:
+        mask = token_mask(mask)
+    if mask is not None and mask.shape == ids.shape:
         tally.rate("tokens", count_true(real_part(mask, padding)))
     else:
         rows = len(ids) if padding is None else sum(padding.keeps(len(ids)))
@@ -97,16 +111,16 @@ def record_tokens(tally: Tally, batch: object, padding: Padding | None) -> None:
     tally.rate("padded_tokens", ids.numel())
 
 
-def _padded_to(loader: Any) -> tuple[int, int]:
-    """Return the samples that all ranks' last batches are filled up to, or 0, and an epoch's."""
-    sampler = loader.batch_sampler
-    while sampler is not None and not hasattr(sampler, "even_batches"):
-        sampler = getattr(sampler, "batch_sampler", None)  # a resume wraps it
-    if sampler is None or not sampler.even_batches or sampler.drop_last or not sampler.batch_size:
-        return 0, 0
-    shards, indices = sampler.num_processes, getattr(sampler.batch_sampler, "sampler", None)
-    together = sampler.batch_size * (1 if sampler.split_batches else shards) if shards > 1 else 0
-    return together, len(indices) if isinstance(indices, Sized) else loader.total_dataset_length
+def _packed_tokens(batch: Mapping[str, Any], ids: Tensor, pad: int) -> Tensor | None:
+    """Without a mask, a row's padding is its last sequences that hold only unlabelled pads."""
+    positions, labels = batch.get("position_ids"), batch.get("labels")
+    if not all(
+        isinstance(part, Tensor) and part.shape == ids.shape for part in (positions, labels)
+    ):
+        return None
+    is_other = (ids != pad) | (labels != IGNORED)
+    is_trailing = is_other.flip(-1).cumsum(-1).flip(-1) == 0
+    return (is_trailing & (positions == 0)).cumsum(-1) == 0
 
 
 def _is_batched(value: object) -> bool:

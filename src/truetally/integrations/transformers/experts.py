@@ -23,10 +23,12 @@ class Router:
     The layers of a compiled model are left alone, since a hook would break its graph.
     """
 
-    def __init__(self, model: Module, compiled: bool) -> None:
+    def __init__(self, trainer: object, model: Module, compiled: bool) -> None:
         config = getattr(model, "config", None)
         config = config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
-        found = (getattr(owner, n, None) for owner in (model, config) for n in _COEFFICIENTS)
+        found = (
+            getattr(owner, n, None) for owner in (trainer, model, config) for n in _COEFFICIENTS
+        )
         self.coefficient: float = next((c for c in found if isinstance(c, float)), 0.0)
         experts = (m for name, m in model.named_modules() if name.endswith(".experts"))
         self._layers: list[Any] = (

@@ -14,6 +14,8 @@ Scorer = Callable[[list[str], list[str]], State]
 TextMetrics = str | Iterable[str] | Mapping[str, Scorer]
 
 _NAMES = ("bleu", "chrf", "ter", "wer", "cer")
+# The unknown token is one word of one character, and a hypothesis's never matches a reference's.
+_UNKNOWN_WORDS = "\N{REPLACEMENT CHARACTER}", "\N{DOUBLE QUESTION MARK}"
 
 
 def choose_scorers(metrics: TextMetrics, trainer: Any) -> dict[str, Scorer]:
@@ -48,11 +50,23 @@ def record_scores(
 ) -> None:
     """Score these rows against their labels."""
     hypotheses, references = (
-        tokenizer.batch_decode(
-            [[token for token in row if token != IGNORED] for row in ids.tolist()],
-            skip_special_tokens=True,
-        )
-        for ids in (generated, labels)
+        [_decoded(tokenizer, row, unknown) for row in ids.tolist()]
+        for ids, unknown in zip((generated, labels), _UNKNOWN_WORDS, strict=True)
     )
     for name, scorer in scorers.items():
         tally.add(name, scorer(hypotheses, references))
+
+
+def _decoded(tokenizer: Any, ids: list[int], word: str) -> str:
+    """Leave out the special tokens, but for the unknown one, which stands for text."""
+    unknown = getattr(tokenizer, "unk_token_id", None)
+    if unknown in (getattr(tokenizer, f"{role}_token_id", None) for role in ("pad", "eos", "bos")):
+        unknown = None  # as in GPT-2's vocabulary, which spells any text
+    pieces: list[list[int]] = [[]]
+    for token in ids:
+        if token == unknown:
+            pieces.append([])
+        elif token != IGNORED:
+            pieces[-1].append(token)
+    texts: list[str] = tokenizer.batch_decode(pieces, skip_special_tokens=True)
+    return texts[0] if len(texts) == 1 else f" {word} ".join(t.strip() for t in texts).strip()

@@ -1,6 +1,6 @@
-"""The losses that models compute, each as a count of labels and a direct calculation."""
+"""The losses that models compute, each as a direct calculation of one value for each label."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,103 +9,99 @@ from torch import Tensor
 from torch.nn import functional
 
 IGNORED = -100
-_LOGITS_AT_ONCE = 1 << 24  # bounds the float32 copies that a direct calculation makes
+# These bound the float32 copies of a direct calculation. A CPU's are to stay in its cache.
+_LOGITS_AT_ONCE, _LOGITS_AT_ONCE_ON_CPU = 1 << 24, 1 << 20
 
 Inputs = Mapping[str, Any]
-
-
-def count_true(flags: Tensor) -> Any:
-    """Count on the device that holds the flags: an `int` for the CPU, and otherwise a tensor."""
-    count = torch.count_nonzero(flags)
-    return count.item() if count.is_cpu else count
 
 
 class Scores(NamedTuple):
     """Logits, or the hidden states and the `head` of a model that never builds them all."""
 
     values: Tensor
-    head: torch.nn.Linear | None = None
-
-    @property
-    def classes(self) -> int:
-        return self.values.shape[-1] if self.head is None else self.head.out_features
+    classes: int
+    head: Callable[[Tensor], Tensor] | None = None
 
     def logits(self, part: Tensor) -> Tensor:
         """Return the logits of some of the values, in float32 at least."""
-        if self.head is not None:
-            part = functional.linear(part.to(self.head.weight), self.head.weight, self.head.bias)
+        part = part if self.head is None else self.head(part)
         return part if part.dtype == torch.float64 else part.float()
 
+    def with_targets(self, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the logits and the targets of a few positions at a time."""
+        at_once = _LOGITS_AT_ONCE_ON_CPU if self.values.is_cpu else _LOGITS_AT_ONCE
+        size = -(-at_once // self.classes)
+        parts = self.values.flatten(0, -2).split(size), targets.flatten().split(size)
+        for part, its_targets in zip(*parts, strict=True):
+            yield self.logits(part), its_targets
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True)
 class CrossEntropy:
     """Over the labels that are not -100. With `shifted`, each position predicts the next label."""
 
     shifted: bool
 
-    def count(self, inputs: Inputs) -> Any:
-        if self.shifted and "shift_labels" in inputs:
-            return count_true(inputs["shift_labels"] != IGNORED)
-        labels = inputs["labels"]
-        return count_true((labels[..., 1:] if self.shifted else labels) != IGNORED)
-
-    def applies(self, inputs: Inputs) -> bool:
-        labels = inputs["labels"]
-        return not labels.is_floating_point() and labels.ndim > self.shifted
-
-    def row_totals(self, scores: Scores, inputs: Inputs, smoothing: float) -> Tensor | None:
-        targets = inputs["labels"]
-        if self.shifted and "shift_labels" in inputs:
-            targets = inputs["shift_labels"]
-        elif self.shifted:
-            targets = functional.pad(targets[..., 1:], (0, 1), value=IGNORED)
-        flat = targets.reshape(-1).to(scores.values.device, torch.int64)
-        rows, classes = scores.values.reshape(-1, scores.values.shape[-1]), scores.classes
-        if classes < 2 or len(flat) != len(rows):
+    def targets(self, inputs: Inputs, positions: torch.Size) -> Tensor | None:
+        """Return what each position is to predict, or `None` if the labels do not fit."""
+        is_given = self.shifted and isinstance(inputs.get("shift_labels"), Tensor)
+        labels: Tensor = inputs["shift_labels" if is_given else "labels"]
+        if labels.is_floating_point() or (self.shifted and labels.ndim < 2):
             return None
+        shift = int(self.shifted and not is_given)
+        # Prompt tuning puts positions without labels in front, and the last predicts the first.
+        is_longer = len(positions) == labels.ndim == 2 and positions[1] > labels.shape[1]
+        prompt = positions[1] - labels.shape[1] if is_longer else 0
+        if shift or prompt:
+            labels = functional.pad(labels, (prompt - shift, shift), value=IGNORED)
+        return labels.reshape(positions) if labels.numel() == positions.numel() else None
+
+    def losses(
+        self, scores: Scores, inputs: Inputs, smoothing: float
+    ) -> tuple[Tensor, Tensor] | None:
+        """Return each position's loss, which is 0 without a label, and which have one."""
+        targets = self.targets(inputs, scores.values.shape[:-1])
+        if targets is None or scores.classes < 2 or not targets.ndim:
+            return None
+        targets = targets.to(scores.values.device, torch.int64, non_blocking=True)
+        scored = targets != IGNORED
         # On a GPU, a label that is no class would end the process.
-        stray = (flat >= classes) | ((flat < 0) & (flat != IGNORED))
-        size = -(-_LOGITS_AT_ONCE // classes)
-        pieces = zip(rows.split(size), flat.masked_fill(stray, IGNORED).split(size), strict=True)
+        stray = scored & ((targets >= scores.classes) | (targets < 0))
         losses = [
-            functional.cross_entropy(
-                scores.logits(x), y, reduction="none", label_smoothing=smoothing
-            )
-            for x, y in pieces
+            functional.cross_entropy(x, y, reduction="none", label_smoothing=smoothing)
+            for x, y in scores.with_targets(targets.masked_fill(stray, IGNORED))
         ]
-        return _by_row(torch.cat(losses).masked_fill(stray, torch.inf), len(targets))
+        return torch.cat(losses).view(targets.shape).masked_fill(stray, torch.inf), scored
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Elementwise:
     """A mean over every label, as in regression and multi-label classification."""
 
-    function: Any
+    function: Callable[..., Tensor]
 
-    def count(self, inputs: Inputs) -> Any:
-        return inputs["labels"].numel()
-
-    def applies(self, inputs: Inputs) -> bool:
-        return True
-
-    def row_totals(self, scores: Scores, inputs: Inputs, smoothing: float) -> Tensor | None:
+    def losses(
+        self, scores: Scores, inputs: Inputs, smoothing: float
+    ) -> tuple[Tensor, Tensor] | None:
         labels = inputs["labels"]
         if scores.head is not None or labels.numel() != scores.values.numel():
             return None
         logits = scores.logits(scores.values)
-        losses = self.function(logits, labels.reshape(logits.shape).to(logits), reduction="none")
-        return _by_row(losses, len(labels))
+        targets = labels.reshape(logits.shape).to(logits, non_blocking=True)
+        losses = self.function(logits, targets, reduction="none")
+        return losses, torch.ones_like(losses, dtype=torch.bool)
 
 
 Objective = CrossEntropy | Elementwise
 
-OBJECTIVES: tuple[Objective, ...] = (
-    CrossEntropy(shifted=True),
-    CrossEntropy(shifted=False),
-    Elementwise(functional.mse_loss),
-    Elementwise(functional.binary_cross_entropy_with_logits),
-)
+NEXT_TOKEN = CrossEntropy(shifted=True)
 
 
-def _by_row(losses: Tensor, rows: int) -> Tensor:
-    return (losses.double() if losses.is_cpu else losses).reshape(rows, -1).sum(1)
+def likeliest_first(predicts_next_token: bool) -> list[Objective]:
+    """Return all objectives. The order decides between those that the numbers cannot tell apart."""
+    return [
+        CrossEntropy(shifted=predicts_next_token),
+        CrossEntropy(shifted=not predicts_next_token),
+        Elementwise(functional.mse_loss),
+        Elementwise(functional.binary_cross_entropy_with_logits),
+    ]

@@ -1,16 +1,15 @@
 """What happens as a trainer starts, logs, evaluates and saves."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, default_compute_objective
 
 from truetally.guarding import Guard, guard
 from truetally.integrations._hosted import HostedTally
-from truetally.integrations.transformers import logs, trl_names
+from truetally.integrations.transformers import internals, logs, trl_names
 from truetally.integrations.transformers.shield import Shield
 from truetally.integrations.transformers.steps import Step, Steps
 from truetally.integrations.transformers.trl_figures import lists_of
@@ -20,6 +19,9 @@ from truetally.states import Undefined
 Logs = dict[str, float]
 
 _LOWER_IS_BETTER = "_perplexity", "_ter", "_wer", "_cer"
+_JUDGED_EVERY = 10  # steps, at most, where the guard may stop the training
+_DIFFERENT, _ROUNDING = 1e-4, 1e-6  # the relative and the absolute gap that is worth a line
+_DROP_LAST = "dataloader_drop_last=True drops a last batch that is not full"
 _REPEATS = (
     "the last batch may count samples twice, as the repeats that fill it cannot be told apart: "
     "set the batch size to 1, or for an IterableDataset dispatch_batches=True"
@@ -32,17 +34,23 @@ class Observer:
     """
 
     def __init__(
-        self, trainer: Any, tally: HostedTally, steps: Steps, shield: Shield, guarded: bool
+        self,
+        trainer: Any,
+        tally: HostedTally,
+        steps: Steps,
+        shield: Shield,
+        guard: dict[str, Any] | None,
     ) -> None:
         self.tally, self.steps, self.shield = tally, steps, shield
-        self._trainer, self._guarded = trainer, guarded
+        self._trainer, self._guard_options = trainer, guard
         self._guard: Guard | None = None
-        self._run_log_only = {"guard", "layers"} if guarded else set()
+        self._may_stop = bool(guard and guard.get("stop"))
+        self._run_log_only = set() if guard is None else {"guard", "layers"}
         self._evaluations: set[str] = set()
         self._added_keys: set[str] = set()
         self._told: set[str] = set()
         self._next_logs: Logs | None = None
-        self._evaluating = self._has_trained = self._owes_summary = False
+        self._evaluating = self._has_trained = self._owes_summary = self._owes_log = False
 
     def train(self, train: Step, *args: Any, **kwargs: Any) -> Any:
         output = train(*args, **kwargs)
@@ -52,25 +60,32 @@ class Observer:
 
     def training_loop(self, loop: Step, *args: Any, **kwargs: Any) -> Any:
         """A search comes here for each trial, and `auto_find_batch_size` for each attempt."""
+        if not self.steps.follows_training:
+            return loop(*args, **kwargs)
         checkpoint = kwargs.get("resume_from_checkpoint")
         evaluations = None if checkpoint is None else logs.load(self.tally, Path(checkpoint))
         if evaluations is None:
             self.tally.start_over(self._has_trained)
         self._evaluations |= evaluations or set()
         self.steps.has_stepped, self._has_trained, self._owes_summary = False, True, True
-        self.steps.start()
+        self._owes_log = False
+        self.shield.hook(self.steps.start)()
         try:
             with self.tally.stopwatch.running():
                 return loop(*args, **kwargs)
         finally:
+            self.shield.hook(self.steps.losses.settle)()  # an error leaves them in the run log
             if self._guard is not None:
                 self._guard.remove()
                 self._guard = None
 
     def batch_samples(self, fetch: Step, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        if self._guarded and self._guard is None:  # only now is there an optimizer
-            trainer = self._trainer
-            trainer.guard = self._guard = guard(trainer.model, trainer.optimizer, self.tally)
+        if not self.steps.follows_training:
+            return fetch(batches, *args, **kwargs)
+        if self._guard_options is not None and self._guard is None:  # now there is an optimizer
+            trainer, options = self._trainer, self._guard_options
+            self._guard = guard(trainer.model, trainer.optimizer, self.tally, **options)
+            trainer.guard = self._guard
             if self.steps.trl:
                 self.steps.trl.on_rollout = self._guard.rollout
         note = self.shield.hook(self.steps.note_padding)
@@ -82,15 +97,18 @@ class Observer:
         return fetch(map(noted, batches), *args, **kwargs)
 
     def after_step(self, go_on: Step, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer
-        if self.steps.has_stepped:  # the Trainer comes here at the end of an epoch too
-            self.steps.has_stepped = False
+        trainer, has_stepped = self._trainer, self.steps.has_stepped
+        control, step = trainer.control, trainer.state.global_step
+        if has_stepped:  # the Trainer comes here at the end of an epoch too
+            self.steps.has_stepped, self._owes_log = False, True
             self.shield.hook(self._record_step)(grad_norm, kwargs.get("learning_rate"))
-        step = trainer.state.global_step
-        if trainer.control.should_log and step > trainer._globalstep_last_logged:
-            self._settle()
-            self.tally.flush_at(step)
+        if control.should_log and self._owes_log:
+            self._owes_log = False
+            self._flush(step)
             self._next_logs = self._of_training(self.tally.take_unlogged())
+        elif has_stepped and self._may_stop and (control.should_save or step % _JUDGED_EVERY == 0):
+            # The next log may be far off, and a spoiled checkpoint may push out the last good one.
+            self._flush(step)
         return go_on(loss, grad_norm, *args, **kwargs)
 
     def evaluation_loop(
@@ -107,16 +125,17 @@ class Observer:
         if self._evaluating:
             tally.flush_at(trainer.state.global_step)  # one was interrupted: keep it apart
         else:
-            self._settle()
+            self.steps.settle()
         self.shield.hook(self.steps.start)()
         self._evaluating = True
         with tally.stopwatch.running(), tally.phase(phase):
             with self.steps.evaluating(dataloader, phase):
                 output = loop(dataloader, description, prediction_loss_only, ignore_keys, prefix)
-            self._settle()
+            self.steps.settle()
         self._evaluating = False
         figures = logs.choose(tally.flush_at(trainer.state.global_step), phase=phase)
         ours = self._correct(output.metrics, figures, f"{prefix}_", "eval")
+        ours |= self._count_left_out(output.metrics, dataloader, f"{prefix}_samples")
         self._added_keys |= ours
         best = trainer.args.metric_for_best_model or ""
         # The Trainer takes any name that does not end in "loss" for a score to raise.
@@ -142,18 +161,18 @@ class Observer:
 
     def save_checkpoint(self, save: Step, model: Any, trial: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
-        self._settle()
+        self.steps.settle()
         self.tally.share()
-        if trainer.args.should_save:
-            name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-            logs.save(self.tally, self._evaluations, Path(trainer._get_output_dir(trial), name))
+        folder = internals.checkpoint_folder(trainer, trial) if trainer.args.should_save else None
+        if folder is not None:
+            logs.save(self.tally, self._evaluations, folder)
         with self.tally.phase("checkpoint"):
             return save(model, trial, **kwargs)
 
-    def default_objective(self, metrics: Logs) -> float:
+    def without_our_keys(self, objective: Callable[[Logs], float], metrics: Logs) -> float:
         """Hide our keys from the default objective, which adds up all that it does not know."""
         stock = {key: value for key, value in metrics.items() if key not in self._added_keys}
-        return default_compute_objective(stock)
+        return objective(stock)
 
     def tell_of_fault(self) -> None:
         if "fault" not in self._told:
@@ -163,17 +182,16 @@ class Observer:
                 f"this version of it ({self.shield.fault or 'it failed on another rank'})"
             )
 
-    def _settle(self) -> None:
-        self.shield.hook(self.steps.settle)()
-        if self.shield.fault:
-            self.tally.sum(logs.FAULTS, 1)
+    def _flush(self, step: int) -> None:
+        self.steps.settle()
+        self.tally.flush_at(step)
 
     def _of_training(self, report: Report) -> Logs:
         return logs.choose(report, outside=self._evaluations | self._run_log_only)
 
     def _summarise(self, stock: Logs) -> bool:
         """Correct the whole run's figures, and return whether it has any."""
-        self._settle()
+        self.steps.settle()
         self.tally.flush_pending(self._trainer.state.global_step)
         run, trl = self._of_training(self.tally.total()), self.steps.trl
         if not run:
@@ -190,16 +208,52 @@ class Observer:
         if logs.FAULTS in figures:
             self.tell_of_fault()
             return set()
+        loss = f"{prefix}loss"
+        replaced, of_trl = {loss: stock[loss]} if loss in stock else {}, {}
         if trl := self.steps.trl:
             run = self._of_training(self.tally.total())
-            trl.correct(mode, figures if unlogged is None else unlogged, run)
+            means = trl.correct(mode, figures if unlogged is None else unlogged, run)
+            if mode == "eval":
+                # TRL logs none of these for a prediction, and some versions drop a set's name.
+                of_trl = {prefix + key: value for key, value in trl.exact(figures).items()}
+                replaced |= {prefix + key: value for key, value in means.items()}
             figures = {key: value for key, value in figures.items() if not trl.owns(key)}
-        true, loss = logs.as_logs(figures, prefix), f"{prefix}loss"
+        true = logs.as_logs(figures, prefix) | of_trl
+        if mode == "eval":
+            self._show_corrections(replaced, true)
         self._explain(mode, loss in stock and loss not in true, logs.UNSPLIT in figures)
         # What the user's code logs under one of these names is the user's choice.
         added = true.keys() - stock.keys()
         stock.update({key: value for key, value in true.items() if key in added or key == loss})
-        return added - {loss}
+        return added - {loss} - (of_trl.keys() if prefix == "eval_" else set())
+
+    def _show_corrections(self, stock: Logs, true: Logs) -> None:
+        """Print both figures, at the first evaluation where they differ."""
+        changes = [
+            f"{key} from {theirs:.6g} to {true[key]:.6g}"
+            for key, theirs in stock.items()
+            if math.isfinite(true.get(key, math.nan))
+            and not math.isclose(true[key], theirs, rel_tol=_DIFFERENT, abs_tol=_ROUNDING)
+        ]
+        if changes and "corrections" not in self._told:
+            self._told.add("corrections")
+            self.tally.say(f"corrected {', '.join(changes)}")
+
+    def _count_left_out(self, metrics: Logs, loader: Any, key: str) -> set[str]:
+        """Say of how many samples the figures are, if the loader drops some. Return new keys."""
+        if not self._trainer.args.dataloader_drop_last:
+            return set()
+        epoch = internals.epoch_of(loader)
+        if epoch is None:
+            self.tally.tell_once(f"evaluation may leave its last samples out: {_DROP_LAST}")
+            return set()
+        if not (left_out := epoch.samples % epoch.together):
+            return set()
+        metrics.setdefault(key, epoch.samples - left_out)
+        self.tally.tell_once(
+            f"evaluation left out {left_out:,} of {epoch.samples:,} samples: {_DROP_LAST}"
+        )
+        return {key}
 
     def _explain(self, mode: str, loss_stays: bool, has_repeats: bool) -> None:
         """Name, in one warning, all that is not exact and has not been named."""
@@ -216,6 +270,9 @@ class Observer:
             self._told |= keys
             names = ", ".join(sorted(keys))
             parts.append(f"TRL's means of batches stay, as they cannot be shown exact, for {names}")
+        if trl and not lists_of(self._trainer) and "lists" not in self._told:
+            self._told.add("lists")
+            parts.append(f"TRL's means of batches stay, as there is no {trl_names.METRICS}")
         if has_repeats and not loss_stays and _REPEATS not in self._told:
             self._told.add(_REPEATS)
             parts.append(_REPEATS)

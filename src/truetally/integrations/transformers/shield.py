@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from truetally.errors import InputError, TallyWarning, reraise_interruption
+from truetally.errors import GuardError, InputError, TallyWarning, reraise_interruption
 
 _RAISED = object()
 
@@ -36,19 +36,28 @@ class Shield:
             results.clear()
         return result[0] if result else method(*args, **kwargs)
 
-    def hook(self, function: Callable[..., None]) -> Callable[..., None]:
-        """Wrap a function that the trainer's own code is going to call."""
+    def unless_faulty(
+        self, watcher: Callable[..., Any], method: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As `around`, but after a fault `method` runs unwatched."""
+        if self.fault:
+            return method(*args, **kwargs)
+        return self.around(watcher, method, *args, **kwargs)
 
-        def shielded(*args: Any, **kwargs: Any) -> None:
+    def hook(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function of ours, so that an error in it gives `None`."""
+
+        def shielded(*args: Any, **kwargs: Any) -> Any:
             try:
-                function(*args, **kwargs)
+                return function(*args, **kwargs)
             except Exception as error:
                 self._note(error)
+                return None
 
         return shielded
 
     def _note(self, error: Exception) -> None:
         reraise_interruption(error)
-        if isinstance(error, InputError | TallyWarning):
+        if isinstance(error, GuardError | InputError | TallyWarning):
             raise error  # these are meant for the user
         self.fault = self.fault or f"{type(error).__name__}: {error}"

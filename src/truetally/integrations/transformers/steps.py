@@ -1,114 +1,176 @@
 """What happens around each batch: in `training_step`, `prediction_step` and `compute_loss`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from torch.nn import Module
 
 from truetally.integrations._hosted import HostedTally
-from truetally.integrations.transformers import batches, generation, trl_names
-from truetally.integrations.transformers.batches import UNKNOWN, Padding
+from truetally.integrations.transformers import (
+    batches,
+    generation,
+    internals,
+    last_batch,
+    logs,
+    trl_names,
+)
+from truetally.integrations.transformers.batches import ALL_REPEATS, UNKNOWN, Filled, Padding
 from truetally.integrations.transformers.experts import Router
-from truetally.integrations.transformers.logs import UNSPLIT, UNWEIGHED
-from truetally.integrations.transformers.losses import Losses
+from truetally.integrations.transformers.forward import Call, Setting
+from truetally.integrations.transformers.last_batch import RandomState
+from truetally.integrations.transformers.losses import Losses, loss_in
 from truetally.integrations.transformers.objectives import Inputs
-from truetally.integrations.transformers.scale import Call, Setting, loss_in
+from truetally.integrations.transformers.shield import Shield
 from truetally.integrations.transformers.trl_figures import TrlFigures
-from truetally.internals import is_compiled
+from truetally.internals import is_compiled, is_compiled_wrapper
 
 Step = Callable[..., Any]
 
 _NOTHING = nullcontext()
-_ALL_REPEATS = Padding(real=0, size=1)
-_OUR_KEYS = {"guard", "loss", "aux_loss", "experts", "tokens", "padded_tokens", UNSPLIT, UNWEIGHED}
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_OF_BATCHES = "loss", "aux_loss", "experts", "tokens", "padded_tokens"
+_OUR_KEYS = {"guard", *_OF_BATCHES, logs.UNSPLIT, logs.UNWEIGHED, logs.FAULTS}
 
 
 class Steps:
-    """Each method takes the trainer's own, and calls it once."""
+    """The three methods that take the trainer's own give what it would have given."""
 
     def __init__(
         self,
         trainer: Any,
         tally: HostedTally,
+        shield: Shield,
         losses: Losses,
         scorers: dict[str, generation.Scorer],
     ) -> None:
-        self._trainer, self._tally, self.losses, self._scorers = trainer, tally, losses, scorers
+        self._trainer, self._tally, self._shield = trainer, tally, shield
+        self.losses, self._scorers = losses, scorers
         method = trl_names.method_of(trainer)
         self.trl = None if method is None else TrlFigures(trainer, method)
         self._from_trl, self.has_stepped = trl_names.is_from_trl(trainer), False
+        self.follows_training = internals.can_follow_training()
         self._evaluation: tuple[Any, str] | None = None  # its loader and its phase
-        self._first_random_state: list[torch.Tensor] = []
+        self._latest_loss: Any = None  # of that evaluation
         self._padded_batch: tuple[object, Padding | None] = None, None
         self._batch: tuple[str, Padding | None] | None = None
+        self._replicas = 1
 
     def start(self) -> None:
         """Look at the trainer anew, as a training or an evaluation begins."""
         trainer, args, model = self._trainer, self._trainer.args, own_model(self._trainer)
         self._tally.lend_to(model)
         self._rank: int = args.process_index
-        self._tensor_parallel: int = trainer.get_tp_size()
-        self._replicas: int = self._tensor_parallel * trainer.get_cp_size()
-        compiled = args.torch_compile or any(map(is_compiled, trainer.model.modules()))
-        self._router = Router(model, compiled)
-        own_loss = callable(trainer.compute_loss_func) or not _is_stock(type(trainer).compute_loss)
+        self._tensor_parallel, context_parallel = internals.parallel_sizes(trainer)
+        self._replicas = self._tensor_parallel * context_parallel
         self._ranks: int = args.world_size // self._tensor_parallel
+        self._pad = getattr(trainer.data_collator, "pad_token_id", None)
+        compiled = args.torch_compile or any(map(is_compiled, trainer.model.modules()))
+        self._router = Router(trainer, model, compiled)
+        has_function = callable(trainer.compute_loss_func)
+        own_loss = has_function or not _is_stock(type(trainer).compute_loss)
         smoothing = getattr(trainer.label_smoother, "epsilon", 0.0)
-        self.losses.start(
-            Setting(
-                self._ranks,
-                smoothing,
-                None if compiled else model,
-                routed=bool(self._router.coefficient),
-                own_loss=own_loss,
-                own_model=not _is_stock(type(model).forward),
-                mixed_precision=args.bf16 or args.fp16,
-                data_parallel=args.n_gpu > 1,
-            )
+        is_dft = trl_names.is_dft(trainer)
+        setting = Setting(
+            self._ranks,
+            None if compiled else model,
+            _predicts_next_token(model),
+            0.0 if is_dft else smoothing,
+            is_dft,
+            _AUTOCAST.get(trainer.accelerator.mixed_precision),
+            own_code=own_loss or not _is_stock(type(model).forward),
+            data_parallel=args.n_gpu > 1,
         )
-        is_replaced = smoothing or callable(trainer.compute_loss_func)
-        is_fused = self.trl and not is_replaced and args.n_gpu <= 1
-        self._loss_is_trls = is_fused and not (own_loss and self.losses.is_declared)
-        self._trl_divides_by_items = bool(
-            is_fused and self.trl and self.trl.method.divides_by_items
-        )
+        method = self.trl and self.trl.method
+        is_replaced = smoothing or has_function or args.n_gpu > 1
+        is_declared = own_loss and self.losses.weight is not None
+        self._loss_is_trls = bool(method and method.loss and not (is_replaced or is_declared))
+        self.losses.start(setting, bool(method and method.divides_by_items and not is_replaced))
         if self.trl:
             self.trl.start()
 
     @property
     def remedy(self) -> str:
         """Why a loss could not be weighed, and what to do about it."""
-        if self.trl and self._loss_is_trls and _is_stock(type(self._trainer).compute_loss):
+        if self._loss_is_trls and _is_stock(type(self._trainer).compute_loss):
             return "TRL does not calculate it as a mean over samples or tokens in any known way"
         return self.losses.remedy
 
     @contextmanager
     def evaluating(self, loader: Any, phase: str) -> Iterator[None]:
-        self._evaluation, self._first_random_state = (loader, phase), []
+        self._evaluation, self._latest_loss = (loader, phase), None
         try:
             yield
         finally:
-            self._evaluation = None
+            self._evaluation = self._latest_loss = None
 
     def settle(self) -> None:
-        """Record what has waited on the device. Every rank must call this."""
+        """Record what has waited on the device. Every rank must call this, even after a fault."""
+        hook, tally = self._shield.hook, self._tally
         if self.trl:
-            self.trl.settle(self._tally)
-        self._router.settle(self._tally)
+            hook(self.trl.settle)(tally)
+        if not self._shield.fault:
+            hook(self.losses.settle)()
+            hook(self._router.settle)(tally)
+        if self._shield.fault:
+            tally.sum(logs.FAULTS, 1)
+            for key in (*_OF_BATCHES, *self._scorers, *(self.trl.heard if self.trl else ())):
+                tally.void(key, "truetally could not follow all batches")
 
     def note_padding(self, batch: object) -> None:
         """The Trainer fetches a whole step ahead, so by `training_step` the loader has moved on."""
-        loader = self._trainer.accelerator.gradient_state.active_dataloader
-        if padding := self._find_padding(loader, batch):
+        if padding := self._padding_in(self._filled(batch)):
             self._padded_batch = batch, padding
 
     def training_step(
         self, step: Step, model: Module, inputs: Inputs, *args: Any, **kwargs: Any
     ) -> Any:
+        if not self.follows_training:
+            return step(model, inputs, *args, **kwargs)
         self.has_stepped = True
+        return self._shield.unless_faulty(self._train, step, model, inputs, *args, **kwargs)
+
+    def prediction_step(
+        self, step: Step, model: Module, inputs: Inputs, *args: Any, **kwargs: Any
+    ) -> Any:
+        """All ranks take the same way through this, even after a fault on one of them."""
+        if self._evaluation is None:
+            return step(model, inputs, *args, **kwargs)
+
+        def run(batch: Inputs, padding: Padding | None) -> Any:
+            watcher = partial(self._predict, padding)
+            return self._shield.unless_faulty(watcher, step, model, batch, *args, **kwargs)
+
+        ask, earlier = self._shield.hook, self._latest_loss
+        filled = ask(self._filled)(inputs)
+        padding = ask(self._usable)(ask(self._padding_in)(filled), inputs)
+        ask(self._record_tokens)(inputs, padding)
+        if filled and self._agree_to_cut(filled, inputs):
+            cut, real = filled.real % filled.size, padding.real if padding else filled.size
+            result, latest, is_exact = last_batch.in_parts(
+                run, inputs, cut, real, self.losses, self._trainer.args
+            )
+        else:
+            result = run(inputs, padding)
+            self._latest_loss, latest = loss_in(result), [loss_in(result)]
+            is_exact = not (padding and padding.real and ask(self._counts_every_row)())
+        if not is_exact:
+            self._tally.sum(logs.UNSPLIT, 1)
+        if filled and self.losses.weight is not None:
+            last_batch.refuse_if_gathered([earlier, *latest], self.losses)
+        return result
+
+    def compute_loss(
+        self, compute: Step, model: Module, inputs: Inputs, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._batch is None:
+            return compute(model, inputs, *args, **kwargs)
+        return self._shield.unless_faulty(self._compute, compute, model, inputs, *args, **kwargs)
+
+    def _train(self, step: Step, model: Module, inputs: Inputs, *args: Any, **kwargs: Any) -> Any:
         padded, padding = self._padded_batch
         padding = self._usable(padding if inputs is padded else None, inputs)
         self._record_tokens(inputs, padding)
@@ -117,8 +179,9 @@ class Steps:
         self._tally.before_update(self._trainer.accelerator.scaler)
         return loss
 
-    def prediction_step(
+    def _predict(
         self,
+        padding: Padding | None,
         step: Step,
         model: Module,
         inputs: Inputs,
@@ -126,45 +189,32 @@ class Steps:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if self._evaluation is None:
-            return step(model, inputs, prediction_loss_only, *args, **kwargs)
         trainer, tally = self._trainer, self._tally
-        self._first_random_state = self._first_random_state or _random_state(trainer.args.device)
-        padding = self._usable(self._find_padding(self._evaluation[0], inputs), inputs)
-        self._record_tokens(inputs, padding)
-        cut = padding if padding and padding.real and self._should_cut() else None
-        if cut:
-            inputs, padding = batches.first_rows(inputs, cut.real), None
         loss_only = prediction_loss_only and not self._scorers
         run = partial(step, model, inputs, loss_only, *args, **kwargs)
         rows = padding.real if padding else None
-        with ExitStack() as scopes:
-            scopes.enter_context(tally.paused(rows == 0))
-            if loss_only != prediction_loss_only:
-                scopes.enter_context(_same_random_numbers(trainer.args.device))
-            if loss_only or not getattr(trainer.args, "predict_with_generate", False):
-                scopes.enter_context(self._watching("evaluation", padding))
+        generates = not loss_only and getattr(trainer.args, "predict_with_generate", False)
+        # Work that the stock Trainer would not do must not change what training draws.
+        state = RandomState.of(trainer.args.device) if loss_only != prediction_loss_only else None
+        with tally.paused(rows == 0), self._watching(None if generates else "evaluation", padding):
+            if generates and not tally.is_paused:  # generation goes round `compute_loss`
+                result = self.losses.record(Call("generation", model, inputs, run, rows=rows))
+            else:
                 result = run()
-            else:  # generation goes round `compute_loss`
-                scopes.enter_context(self._watching(None, padding))
-                call = Call("generation", model, inputs, run, rows=rows)
-                result = run() if tally.is_paused else self.losses.record(trainer, call)
             if self._scorers and result[2] is not None and not tally.is_paused:
                 texts = trainer.processing_class, result[1][:rows], result[2][:rows]
                 generation.record_scores(tally, self._scorers, *texts)
-        if rows and self._counts_every_row():
-            tally.sum(UNSPLIT, 1)
-        if loss_only != prediction_loss_only:
-            return result[0], None, None
-        return (result[0], *batches.refill(result[1:], cut)) if cut else result
+        if state is None:
+            return result
+        state.restore()
+        return result[0], None, None
 
-    def compute_loss(
+    def _compute(
         self, compute: Step, model: Module, inputs: Inputs, *args: Any, **kwargs: Any
     ) -> Any:
+        assert self._batch is not None
         run = partial(compute, model, inputs, *args, **kwargs)
-        if self._batch is None:
-            return run()
-        (path, padding), trainer, router = self._batch, self._trainer, self._router
+        (path, padding), router = self._batch, self._router
         with router.watching(model) if router else _NOTHING:
             if self.trl and self._loss_is_trls:
                 result = run()
@@ -173,13 +223,31 @@ class Steps:
                 return run()
             else:
                 items = args[1] if len(args) > 1 else kwargs.get("num_items_in_batch")
-                steps = trainer.args.gradient_accumulation_steps if path == "training" else 1
-                rows, alone = padding.real if padding else None, self._ranks == steps == 1
-                call = Call(path, model, inputs, run, items, rows, alone, router.term)
-                result = self.losses.record(trainer, call, self._trl_divides_by_items)
+                result = self.losses.record(self._call(path, model, inputs, run, items, padding))
         if router:
             router.record(self._tally, padding, with_aux_loss=not self._from_trl)
         return result
+
+    def _call(
+        self,
+        path: str,
+        model: Module,
+        inputs: Inputs,
+        run: Step,
+        items: Any,
+        padding: Padding | None,
+    ) -> Call:
+        args, is_training = self._trainer.args, path == "training"
+        steps = internals.batches_in_step(self._trainer) if is_training else 1
+        is_local = self._ranks == 1 or not args.average_tokens_across_devices
+        alone = is_local and not (is_training and args.gradient_accumulation_steps > 1)
+        rows, on_hidden = (
+            padding.real if padding else None,
+            self.trl.take_rows if self.trl else None,
+        )
+        return Call(
+            path, model, inputs, run, items, rows, steps, alone, self._router.term, on_hidden
+        )
 
     @contextmanager
     def _watching(self, path: str | None, padding: Padding | None) -> Iterator[None]:
@@ -189,9 +257,7 @@ class Steps:
         try:
             with (
                 self._tally.paused() if is_replica else _NOTHING,
-                self.trl.watching(_ALL_REPEATS if is_replica else padding)
-                if self.trl
-                else _NOTHING,
+                self.trl.watching(ALL_REPEATS if is_replica else padding) if self.trl else _NOTHING,
             ):
                 yield
         finally:
@@ -200,14 +266,18 @@ class Steps:
     def _record_tokens(self, inputs: object, padding: Padding | None) -> None:
         # Context-parallel ranks too are each handed the whole batch.
         if self._rank % self._replicas == 0:
-            batches.record_tokens(self._tally, inputs, padding)
+            batches.record_tokens(self._tally, inputs, padding, self._pad)
 
-    def _find_padding(self, loader: Any, batch: object) -> Padding | None:
-        args = self._trainer.args
-        if not getattr(loader, "end_of_dataloader", False) or args.dataloader_drop_last:
+    def _filled(self, batch: object) -> Filled | None:
+        trainer = self._trainer
+        shards = trainer.args.world_size // self._replicas
+        if shards == 1 or trainer.args.dataloader_drop_last:
             return None
-        shard, shards = args.process_index // self._replicas, args.world_size // self._replicas
-        return batches.find_padding(loader, batch, shard, shards)
+        loader = self._evaluation[0] if self._evaluation else internals.training_loader(trainer)
+        return batches.find_filled(loader, batch, shards)
+
+    def _padding_in(self, filled: Filled | None) -> Padding | None:
+        return None if filled is None else filled.padding(self._rank // self._replicas)
 
     def _usable(self, padding: Padding | None, batch: object) -> Padding | None:
         """Return the padding if its rows can be told apart, and otherwise count the batch."""
@@ -216,23 +286,23 @@ class Steps:
         rows = padding.size * (self.trl.method.rows_per_sample if self.trl else 1)
         if padding is not UNKNOWN and batches.has_rows(batch, rows):
             return padding
-        self._tally.sum(UNSPLIT, 1)
+        self._tally.sum(logs.UNSPLIT, 1)
         return None
 
-    def _should_cut(self) -> bool:
-        """Whether to evaluate a last batch without its repeats, for the user's own figures.
-
-        Not under TRL, whose ranks gather their rows; nor if the step draws random numbers, as
-        fewer rows would draw fewer, and training would go another way.
+    def _agree_to_cut(self, filled: Filled, inputs: Inputs) -> bool:
+        """Whether all ranks run the last batch in two parts. Not under TRL, whose own figures
+        would then be means of other batches.
         """
-        if self._from_trl or not self._counts_every_row():
+        if self._from_trl or not filled.size or not filled.real % filled.size:
             return False
-        now = _random_state(self._trainer.args.device)
-        return all(map(torch.equal, now, self._first_random_state))
+        wants = self._shield.hook(self._counts_every_row)()
+        can = isinstance(inputs, Mapping) and batches.has_rows(inputs, filled.size)
+        ranks = gather_object([(wants, can and not self._shield.fault)])
+        return any(wants for wants, _ in ranks) and all(can for _, can in ranks)
 
     def _counts_every_row(self) -> bool:
         """Whether there are figures that cannot be taken apart by row once the step has run."""
-        if self.losses.is_declared and not (self.trl and self._loss_is_trls):
+        if self.losses.weight is not None and not self._loss_is_trls and not self.losses.is_direct:
             return True
         prefix = f"{self._evaluation[1]}/" if self._evaluation else ""
         keys = (k.removeprefix(prefix) for k in self._tally.peek().states if k.startswith(prefix))
@@ -241,23 +311,17 @@ class Steps:
 
 def own_model(trainer: Any) -> Module:
     """Return the model without what `torch.compile` and PEFT wrap it in."""
-    model: Any = getattr(trainer.model, "_orig_mod", trainer.model)
+    model: Any = trainer.model
+    model = next(model.children()) if is_compiled_wrapper(model) else model
     inner: Module = model.get_base_model() if hasattr(model, "get_base_model") else model
     return inner
 
 
+def _predicts_next_token(model: Any) -> bool:
+    if not hasattr(model, "can_generate"):
+        return True
+    return bool(model.can_generate()) and not getattr(model.config, "is_encoder_decoder", False)
+
+
 def _is_stock(function: Callable[..., Any]) -> bool:
     return getattr(function, "__module__", "").startswith(("transformers.", "trl."))
-
-
-def _random_state(device: torch.device) -> list[torch.Tensor]:
-    if device.type == "cpu":
-        return [torch.get_rng_state()]
-    return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
-
-
-def _same_random_numbers(device: torch.device) -> Any:
-    """Keep work that the stock Trainer would not do from changing what training draws."""
-    if device.type == "cpu":
-        return torch.random.fork_rng([])
-    return torch.random.fork_rng([device], device_type=device.type)

@@ -1,20 +1,19 @@
 """The mixin and `attach`: where each of the Trainer's moments is handed to truetally."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial, update_wrapper
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from transformers import Trainer
-from transformers.trainer_utils import default_compute_objective
 
-from truetally.integrations._hosted import HostedTally
-from truetally.integrations.transformers import generation
+from truetally.integrations._hosted import HostedTally, guard_options
+from truetally.integrations.transformers import generation, internals
 from truetally.integrations.transformers.losses import Losses
 from truetally.integrations.transformers.objectives import Inputs
 from truetally.integrations.transformers.observer import Logs, Observer
-from truetally.integrations.transformers.scale import Count
+from truetally.integrations.transformers.scalars import Number
 from truetally.integrations.transformers.shield import Shield
-from truetally.integrations.transformers.steps import Step, Steps, own_model
+from truetally.integrations.transformers.steps import Step, Steps
 from truetally.recording import Tally
 from truetally.states import Undefined
 
@@ -24,8 +23,6 @@ else:
     _Trainer = object
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
-
-_PRIVATE_METHODS = "_inner_training_loop", "_maybe_log_save_evaluate", "_save_checkpoint"
 
 
 class TallyMixin(_Trainer):  # type: ignore[misc]
@@ -39,7 +36,8 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
     - `text_metrics`: names such as `"bleu"` and `"chrf"`, or a dict of functions like
       `truetally.text.bleu`, which score what a `Seq2SeqTrainer` generates.
     - `sinks`: outputs besides the Trainer's own and the run log.
-    - `guard`: watch each training with `truetally.guard`, which is then `self.guard`.
+    - `guard`: watch each training with `truetally.guard`, which is then `self.guard`. A dict gives
+      it options, such as `{"stop": True}`.
 
     Whatever the trainer or the model records on `self.tally` appears in the Trainer's logs.
 
@@ -54,11 +52,11 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
     def __init__(
         self,
         *args: Any,
-        loss_weight: Callable[[Inputs], Count] | None = None,
+        loss_weight: Callable[[Inputs], Number] | None = None,
         loss_uses_num_items: bool = False,
         text_metrics: generation.TextMetrics = (),
         sinks: Iterable[Any] = (),
-        guard: bool = False,
+        guard: bool | Mapping[str, Any] = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -77,8 +75,9 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
         return self._truetally.tally
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "compute_objective" and value is default_compute_objective and self._truetally:
-            value = self._truetally.default_objective
+        observer = self._truetally if name == "compute_objective" else None
+        if observer and value is not None and value is internals.DEFAULT_OBJECTIVE.get():
+            value = partial(observer.without_our_keys, value)
         super().__setattr__(name, value)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -128,11 +127,11 @@ class TallyTrainer(TallyMixin, Trainer):
 def attach(
     trainer: AnyTrainer,
     *,
-    loss_weight: Callable[[Inputs], Count] | None = None,
+    loss_weight: Callable[[Inputs], Number] | None = None,
     loss_uses_num_items: bool = False,
     text_metrics: generation.TextMetrics = (),
     sinks: Iterable[Any] = (),
-    guard: bool = False,
+    guard: bool | Mapping[str, Any] = False,
 ) -> AnyTrainer:
     """Give a trainer that is already built all that `TallyMixin` gives, and return it.
 
@@ -159,31 +158,23 @@ def _with_mixin(cls: type) -> Any:
 
 def _observe(
     trainer: Any,
-    loss_weight: Callable[[Inputs], Count] | None,
+    loss_weight: Callable[[Inputs], Number] | None,
     loss_uses_num_items: bool,
     text_metrics: generation.TextMetrics,
     sinks: Iterable[Any],
-    guard: bool,
+    guard: bool | Mapping[str, Any],
 ) -> None:
-    scorers = generation.choose_scorers(text_metrics, trainer)
+    scorers, options = generation.choose_scorers(text_metrics, trainer), guard_options(guard)
     tally, shield = HostedTally(trainer.args.output_dir, sinks), Shield()
     tally.close_with(trainer)
-    tally.lend_to(own_model(trainer))
-    steps = Steps(trainer, tally, Losses(tally, loss_weight, loss_uses_num_items), scorers)
-    trainer._truetally = Observer(trainer, tally, steps, shield, guard)
+    losses = Losses(trainer, tally, loss_weight, loss_uses_num_items)
+    steps = Steps(trainer, tally, shield, losses, scorers)
+    trainer._truetally = Observer(trainer, tally, steps, shield, options)
     shield.hook(steps.start)()
-    for name in _PRIVATE_METHODS:
-        if not hasattr(Trainer, name):
-            shield.fault = f"Trainer has no {name}"
     # On the instance, since subclasses replace these three without calling `super()`.
     for name in ("training_step", "prediction_step", "compute_loss"):
         method = getattr(trainer, name)
-        watched = partial(_unless_faulty, shield, getattr(steps, name), method)
-        setattr(trainer, name, update_wrapper(watched, method))
-
-
-def _unless_faulty(shield: Shield, watcher: Step, step: Step, /, *args: Any, **kwargs: Any) -> Any:
-    return step(*args, **kwargs) if shield.fault else shield.around(watcher, step, *args, **kwargs)
+        setattr(trainer, name, update_wrapper(partial(getattr(steps, name), method), method))
 
 
 def _hand_over(

@@ -1,5 +1,6 @@
 """Makes the figures of a TRL trainer exact, under their own names and through its own `log`."""
 
+import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -7,16 +8,18 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Trainer
 
 from truetally.errors import reraise_interruption
+from truetally.integrations._hosted import HostedTally
 from truetally.integrations.transformers import trl_names
-from truetally.integrations.transformers.audit import Audit
-from truetally.integrations.transformers.batches import Padding
+from truetally.integrations.transformers.audit import Audit, Figure
+from truetally.integrations.transformers.batches import ALL_REPEATS, Padding
 from truetally.integrations.transformers.logs import UNSPLIT, UNWEIGHED
+from truetally.integrations.transformers.objectives import IGNORED, Scores
 from truetally.integrations.transformers.trl_names import Locals, Method
-from truetally.recording import Tally
 from truetally.states import Undefined
 
 Listener = Callable[[str, float, FrameType], None]
@@ -55,9 +58,10 @@ class TrlFigures:
         self._trainer = trainer
         self._rank: int = trainer.args.process_index
         self._audit = Audit(self._rank, trainer.args.world_size)
-        self._heard: set[str] = set()
+        self.heard: set[str] = set()
         self._batch: tuple[Padding | None] | None = None
         self._loss_locals: Locals | None = None
+        self._by_row: dict[str, Figure] = {}
 
     def start(self) -> None:
         """Listen to the trainer, having forgotten what an interrupted loop left."""
@@ -77,12 +81,21 @@ class TrlFigures:
         try:
             yield
         finally:
-            self._batch = self._loss_locals = None
+            self._batch, self._loss_locals, self._by_row = None, None, {}
+
+    def take_rows(self, scores: Scores, targets: Tensor) -> None:
+        """Calculate SFT's figures by token, for a batch with repeats of which TRL has only sums."""
+        entropies, hits = [], []
+        for logits, wanted in scores.with_targets(targets):
+            entropies.append(torch.special.entr(logits.softmax(-1)).sum(-1))
+            hits.append(logits.argmax(-1) == wanted)
+        for key, parts in {"entropy": entropies, "mean_token_accuracy": hits}.items():
+            self._by_row[key] = Figure(torch.cat(parts).view_as(targets), targets != IGNORED)
 
     def take_loss(self, loss: Tensor) -> None:
         """Take what `compute_loss` has just returned."""
         variables, self._loss_locals = self._loss_locals, None
-        if variables is None or self._batch is None:
+        if variables is None or self._batch is None or self.method.loss is None:
             self._audit.fail("loss")
             return
         try:
@@ -91,7 +104,7 @@ class TrlFigures:
             reraise_interruption(error)
             self._audit.fail("loss")
 
-    def settle(self, tally: Tally) -> None:
+    def settle(self, tally: HostedTally) -> None:
         """Record the batches so far. Every rank must call this."""
         self._audit.settle(tally)
         if "loss" in self._audit.rejected:
@@ -104,36 +117,47 @@ class TrlFigures:
     def exact(self, figures: dict[str, float]) -> dict[str, float]:
         """Return the trainer's keys among the Tally's figures, as the trainer names them."""
         exact = {}
-        for key in figures.keys() & self._heard - self._audit.rejected:
+        for key in figures.keys() & self.heard - self._audit.rejected:
             exact[key] = figures[key]
             spread = trl_names.spread_key(key)
-            if spread in self._heard and spread not in self._audit.rejected:
+            if spread in self.heard and spread not in self._audit.rejected:
                 exact[spread] = figures[f"{key}/std"]
         return {key: exact[key] for key in sorted(exact) if not isinstance(exact[key], Undefined)}
 
-    def correct(self, mode: str, figures: dict[str, float], run: dict[str, float]) -> None:
-        """Leave one float under each key, so that the mean that the trainer logs is that float."""
+    def correct(
+        self, mode: str, figures: dict[str, float], run: dict[str, float]
+    ) -> dict[str, float]:
+        """Leave one float under each key, so that the mean that the trainer logs is that float.
+
+        Return what it would have logged.
+        """
         exact = self.exact(figures)
         if self.method.counts_tokens and "tokens" in run and UNSPLIT not in run:
             exact["num_tokens"] = run["tokens"]
         lists = lists_of(self._trainer).get(mode, {})
+        stock = {key: statistics.fmean(lists[key]) for key in exact if lists.get(key)}
         for key in lists.keys() & exact.keys():
             lists[key][:] = [exact[key]]
+        return stock
 
     def is_exact(self, key: str) -> bool:
-        return key in self._heard and key not in self._audit.rejected
+        return key in self.heard and key not in self._audit.rejected
 
     def _hear(self, key: str, value: float, frame: FrameType) -> None:
         read = self.method.reader(key)
         if self._batch is None or read is None:
             return
-        self._heard.add(key)
+        self.heard.add(key)
         try:
             variables = Locals(**frame.f_locals)
             if key == trl_names.LOSS_KEY:
                 self._loss_locals = variables
             is_left_out = key in self.method.cut_short and self._is_cut_off()
-            self._audit.add(key, read(variables), None if is_left_out else value, *self._batch)
+            (padding,) = self._batch
+            if key in self._by_row:  # TRL's sums are then only checked
+                self._audit.add(key, self._by_row[key], None, padding)
+                padding = ALL_REPEATS
+            self._audit.add(key, read(variables), None if is_left_out else value, padding)
             wanted = key == trl_names.LOSS_KEY
             if wanted and self.on_rollout and (rollout := trl_names.rollout(variables)):
                 self.on_rollout(*rollout[:2], mask=rollout[2])
@@ -149,6 +173,6 @@ class TrlFigures:
 
 def lists_of(trainer: Trainer) -> dict[str, dict[str, list[float]]]:
     """Return the floats that a TRL trainer has yet to log, by mode and key."""
-    modes = getattr(trainer, trl_names.METRICS, None)
+    modes = trl_names.METRICS.of(trainer)
     usable = isinstance(modes, dict) and all(isinstance(m, dict) for m in modes.values())
-    return modes if usable and trl_names.is_from_trl(trainer) else {}  # type: ignore[return-value]
+    return modes if usable and trl_names.is_from_trl(trainer) else {}

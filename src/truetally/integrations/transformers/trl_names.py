@@ -9,26 +9,30 @@ float, so a name that moves or changes its meaning costs that key its correction
 import re
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from truetally.integrations.transformers.audit import Figure, Statistic
+from truetally.private import Private
 
 Locals = SimpleNamespace
 Reader = Callable[[Locals], Figure]
 
-METRICS = "_metrics"
+METRICS = Private("TRL's trainer", "_metrics")
 LOSS_KEY = "entropy"  # when this is appended, the loss is complete
 # Counters, settings and timings, and the router's term, which exists only for a batch.
 NO_MEANS = frozenset({"num_tokens", "step_time", "entropy_coef", "aux_loss"})
 
 
 class Method(NamedTuple):
-    """One trainer's figures. `loss` also returns what TRL's loss says this rank's total is."""
+    """One trainer's figures. `loss` also returns what TRL's loss says this rank's total is.
+
+    Without one, the loss is calculated from the model's outputs, as for any trainer.
+    """
 
     figures: Mapping[str, Reader]
-    loss: Callable[[Locals, Tensor], tuple[Figure, Tensor]]
+    loss: Callable[[Locals, Tensor], tuple[Figure, Tensor]] | None
     # Keys that pass through `gather_for_metrics`, which in a last batch may leave whole ranks out.
     cut_short: frozenset[str] = frozenset()
     rows_per_sample: int = 1
@@ -64,14 +68,51 @@ def rollout(v: Locals) -> tuple[Tensor, Tensor, Tensor] | None:
     return sampled, v.old_per_token_logps.detach(), v.mask
 
 
-def _sft_loss(v: Locals, loss: Tensor) -> tuple[Figure, Tensor]:
-    trainer, divisor = v.self, v.num_tokens
-    if v.weighted_aux_loss is not None:
-        loss = loss - v.weighted_aux_loss.detach() / v.steps
-    if trainer.args.average_tokens_across_devices and v.num_items_in_batch is not None:
-        divisor = divisor / (trainer.accelerator.num_processes // trainer.get_tp_size())
-    statistic: Statistic = "mean" if trainer.args.loss_type == "dft" else "loss"
-    return Figure(v.per_token_loss, v.outputs.label_mask, statistic), loss * divisor
+def is_dft(trainer: Any) -> bool:
+    """Tell whether SFT multiplies each token's loss by its probability."""
+    return is_from_trl(trainer) and getattr(trainer.args, "loss_type", None) == "dft"
+
+
+def token_losses(outputs: Any) -> tuple[Tensor, Tensor] | None:
+    """Return each token's loss and which have a label, if these are the fused head's outputs."""
+    if not _is_fused(outputs):
+        return None
+    return -outputs.log_probs.detach(), outputs.label_mask
+
+
+def chunked_count(outputs: Any) -> Tensor | None:
+    """Return the labels behind the outputs of the chunked loss, which came before the fused head.
+
+    It has only a batch's sums, and divides by `num_items_in_batch` if it is given that.
+    """
+    return getattr(outputs, "num_valid_tokens", None)
+
+
+def _is_fused(outputs: Any) -> bool:
+    return getattr(outputs, "label_mask", None) is not None
+
+
+def _sft_entropy(v: Locals) -> Figure:
+    outputs = v.outputs
+    if _is_fused(outputs):
+        return Figure(outputs.entropy, outputs.label_mask)
+    if (count := chunked_count(outputs)) is not None:
+        return Figure(outputs.entropy_sum.reshape(1), count.reshape(1))
+    if hasattr(v, "entropy_sum"):
+        return Figure(v.per_token_entropy, v.mask)
+    # TRL 0.x counts the prompt's tokens too, and takes the plain mean of the ranks' means.
+    entropy = v.per_token_entropy
+    mask = v.inputs.get("attention_mask", entropy.new_ones(()).expand_as(entropy))
+    return Figure(entropy, mask, of_ranks=True)
+
+
+def _sft_accuracy(v: Locals) -> Figure:
+    outputs = v.outputs
+    if _is_fused(outputs):
+        return Figure(outputs.is_top1, outputs.label_mask)
+    if (count := chunked_count(outputs)) is not None:
+        return Figure(outputs.num_correct_tokens.reshape(1), count.reshape(1))
+    return Figure(v.correct_predictions, v.mask)
 
 
 def _dpo_loss(v: Locals, loss: Tensor) -> tuple[Figure, Tensor]:
@@ -129,10 +170,7 @@ def _lengths(statistic: Statistic) -> dict[str, Reader]:
     }
 
 
-_SFT: dict[str, Reader] = {
-    "entropy": lambda v: Figure(v.outputs.entropy, v.outputs.label_mask),
-    "mean_token_accuracy": lambda v: Figure(v.outputs.is_top1, v.outputs.label_mask),
-}
+_SFT: dict[str, Reader] = {"entropy": _sft_entropy, "mean_token_accuracy": _sft_accuracy}
 _DPO_TOKENS: dict[str, Reader] = {
     "entropy": lambda v: Figure(v.per_token_entropy, v.mask),
     "mean_token_accuracy": lambda v: Figure(v.correct_predictions, v.chosen_mask),
@@ -168,7 +206,7 @@ _GRPO: dict[str, Reader] = {
     "vespo/phi_seq_mean": _by_token("phi_seq"),
 }
 _METHODS = {
-    "SFTTrainer": Method(_SFT, _sft_loss, frozenset(_SFT), divides_by_items=True),
+    "SFTTrainer": Method(_SFT, None, frozenset(_SFT), divides_by_items=True),
     "DPOTrainer": Method(_DPO_TOKENS | _DPO_PAIRS, _dpo_loss, frozenset(_DPO_TOKENS), 2),
     "GRPOTrainer": Method(_GRPO, _grpo_loss, counts_tokens=False),
 }
