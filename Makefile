@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test quick reference lint bench scorecard gpu wheel clean
+.PHONY: demo test quick versions reference lint bench scorecard gpu wheel clean
 
 demo: .venv/.installed
 	$(BIN)/truetally demo
@@ -15,6 +15,18 @@ QUICK := $(addprefix tests/recording/test_,values.py misuse.py steps.py windows.
 	tests/states tests/report tests/runlog/test_log.py tests/compatibility
 quick: lint
 	$(BIN)/pytest --quiet $(QUICK)
+
+# The versions that fine-tuning tools pin. Each set is laid over the development environment.
+TRAINERS := $(addprefix tests/integrations/test_,transformers.py transformers_cases.py \
+	transformers_ranks.py sft.py)
+OVERLAYS := $(patsubst tests/versions/%.txt,.venv/versions/%,$(wildcard tests/versions/trl-*.txt))
+versions: $(OVERLAYS)
+	@for overlay in $(OVERLAYS); do echo $$overlay; \
+		PYTHONPATH=$$PWD/$$overlay $(BIN)/pytest --quiet -p no:huggingface_hub $(TRAINERS) || exit; done
+
+.venv/versions/trl-%: tests/versions/trl-%.txt | .venv/.installed-dev
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ -r $<
 
 reference: .venv/.installed-dev
 	$(BIN)/python docs/reference.py
