@@ -9,6 +9,8 @@ from truetally.integrations._hosted import HostedTally, figures
 from truetally.report import Report
 from truetally.states import Undefined
 
+Logs = dict[str, float]
+
 UNWEIGHED = "unweighed_batches"
 UNSPLIT = "batches_with_repeats"
 FAULTS = "faults_in_truetally"

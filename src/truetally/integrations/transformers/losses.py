@@ -11,7 +11,7 @@ from transformers import Trainer
 from truetally.integrations._hosted import HostedTally
 from truetally.integrations.transformers import logs, scalars
 from truetally.integrations.transformers.forward import Call, Forward, Setting, Sums
-from truetally.integrations.transformers.matching import Batch, Matcher, Weighed
+from truetally.integrations.transformers.matching import MIXED, Batch, Matcher, Weighed
 from truetally.integrations.transformers.objectives import Inputs
 from truetally.integrations.transformers.scalars import Number, kept
 
@@ -131,11 +131,11 @@ class Losses:
     def _batch(self, call: Call, loss: Tensor, labels: Any, forward: Forward | None) -> Batch:
         items = None if call.items is None else kept(call.items)
         if forward is None or forward.positions is None:
-            return Batch({}, kept(loss), math.nan, items, 0.0, 0, call.steps, False, False, 0.0)
+            return Batch({}, kept(loss), math.nan, items, 0.0, MIXED, call.steps, False, False, 0.0)
         setting, per_position = self._setting, len(forward.positions) > 1
-        has_two_classes: Number = 0
+        only_class: Number = MIXED
         if setting.own_code and not per_position:
-            has_two_classes = kept((labels != labels[:1]).any())
+            only_class = kept(labels.max().where(labels.min() == labels.max(), MIXED))
         # Label smoothing works in the logits' own precision, and then widens its result.
         dtype = forward.dtype if setting.smoothing else loss.dtype
         return Batch(
@@ -144,7 +144,7 @@ class Losses:
             forward.model_loss,
             items,
             kept(call.router_term()),
-            has_two_classes,
+            only_class,
             call.steps,
             per_position,
             forward.is_fused,

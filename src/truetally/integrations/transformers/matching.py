@@ -21,6 +21,8 @@ _FUSED_TOLERANCE = 2e-3  # a fused kernel rounds its 16-bit logits in a way of i
 _CLOSE = 1 / _NARROW_TOLERANCE  # the share of a tolerance within which objectives are tied
 _CHECK_EVERY = 256  # batches, as a term may join the loss after a warm-up
 
+MIXED = -1
+
 
 class Batch(NamedTuple):
     """What one batch left. `matches` takes it once its numbers are on the host."""
@@ -30,7 +32,7 @@ class Batch(NamedTuple):
     model_loss: Any
     items: Any
     router_term: Any
-    has_two_classes: Any
+    only_class: Any  # of a batch whose labels are all the same, and otherwise MIXED
     steps: int
     per_position: bool
     is_fused: bool
@@ -53,7 +55,10 @@ class Matcher:
         self.has_logits = self.model_divides_by_items = False
         self._setting = setting
         self._spares_logits = path == "training" and not setting.own_code
-        self._has_matched = self._has_one_class = self._has_two_classes = False
+        self._has_matched = False
+        self._classes: set[int] = set()  # each matching batch's `only_class`, of the user's loss
+        # Each rank may be evaluating one class. In training they will soon meet others.
+        self._fewest_classes = 1 if setting.ranks > 1 and path != "training" else 2
         # How the model's own loss gives the total: (divided by the items, has the router's term).
         self._formulas: set[tuple[bool, bool]] = set()
         self._unchecked = 0
@@ -66,7 +71,7 @@ class Matcher:
     @property
     def may_hide_class_weights(self) -> bool:
         """Class weights cancel in a batch of one class, and only such batches have matched."""
-        return self._has_one_class and not self._has_two_classes
+        return MIXED not in self._classes and len(self._classes) >= self._fewest_classes
 
     def takes_models_loss(self, call: Call) -> bool:
         """Whether to spare this batch the direct calculation, which reads all logits once more.
@@ -106,8 +111,7 @@ class Matcher:
         if shows_something:
             self.objectives, self._has_matched = matching, True
             if self._setting.own_code and is_cross_entropy and not batch.per_position:
-                self._has_one_class = True
-                self._has_two_classes |= bool(batch.has_two_classes)
+                self._classes.add(int(batch.only_class))
         total, count = found.total, found.labels
         if found.real_labels is not None:
             total, count = found.real_total, found.real_labels

@@ -9,23 +9,16 @@ import torch
 
 from truetally.guarding import Guard, guard
 from truetally.integrations._hosted import HostedTally
-from truetally.integrations.transformers import internals, logs, trl_names
+from truetally.integrations.transformers import internals, logs
+from truetally.integrations.transformers.corrections import Corrections
+from truetally.integrations.transformers.logs import Logs
 from truetally.integrations.transformers.shield import Shield
 from truetally.integrations.transformers.steps import Step, Steps
-from truetally.integrations.transformers.trl_figures import lists_of
 from truetally.report import Report
 from truetally.states import Undefined
 
-Logs = dict[str, float]
-
 _LOWER_IS_BETTER = "_perplexity", "_ter", "_wer", "_cer"
 _JUDGED_EVERY = 10  # steps, at most, where the guard may stop the training
-_DIFFERENT, _ROUNDING = 1e-4, 1e-6  # the relative and the absolute gap that is worth a line
-_DROP_LAST = "dataloader_drop_last=True drops a last batch that is not full"
-_REPEATS = (
-    "the last batch may count samples twice, as the repeats that fill it cannot be told apart: "
-    "set the batch size to 1, or for an IterableDataset dispatch_batches=True"
-)
 
 
 class Observer:
@@ -48,7 +41,7 @@ class Observer:
         self._run_log_only = set() if guard is None else {"guard", "layers"}
         self._evaluations: set[str] = set()
         self._added_keys: set[str] = set()
-        self._told: set[str] = set()
+        self._corrections = Corrections(trainer, tally, steps, shield, self._whole_run)
         self._next_logs: Logs | None = None
         self._evaluating = self._has_trained = self._owes_summary = self._owes_log = False
 
@@ -134,8 +127,8 @@ class Observer:
             self.steps.settle()
         self._evaluating = False
         figures = logs.choose(tally.flush_at(trainer.state.global_step), phase=phase)
-        ours = self._correct(output.metrics, figures, f"{prefix}_", "eval")
-        ours |= self._count_left_out(output.metrics, dataloader, f"{prefix}_samples")
+        ours = self._corrections.apply(output.metrics, figures, f"{prefix}_", "eval")
+        ours |= self._corrections.count_left_out(output.metrics, dataloader, f"{prefix}_samples")
         self._added_keys |= ours
         best = trainer.args.metric_for_best_model or ""
         # The Trainer takes any name that does not end in "loss" for a score to raise.
@@ -146,7 +139,7 @@ class Observer:
     def log(self, log: Step, stock: Logs, *args: Any, **kwargs: Any) -> Any:
         if self._next_logs is not None and "loss" in stock:
             figures, self._next_logs = self._next_logs, None
-            self._correct(stock, figures, "", "train")
+            self._corrections.apply(stock, figures, "", "train")
         elif self._owes_summary and "train_loss" in stock and "total_flos" in stock:
             self._owes_summary = False
             if not self._summarise(stock):
@@ -156,7 +149,7 @@ class Observer:
                 stock["train_loss"] = Undefined("no step was taken")
                 return result
         elif self.shield.fault:
-            self.tell_of_fault()
+            self._corrections.tell_of_fault()
         return log(stock, *args, **kwargs)
 
     def save_checkpoint(self, save: Step, model: Any, trial: Any, **kwargs: Any) -> Any:
@@ -174,14 +167,6 @@ class Observer:
         stock = {key: value for key, value in metrics.items() if key not in self._added_keys}
         return objective(stock)
 
-    def tell_of_fault(self) -> None:
-        if "fault" not in self._told:
-            self._told.add("fault")
-            self.tally.tell_once(
-                "all figures stay the Trainer's own, as truetally cannot follow this trainer or "
-                f"this version of it ({self.shield.fault or 'it failed on another rank'})"
-            )
-
     def _flush(self, step: int) -> None:
         self.steps.settle()
         self.tally.flush_at(step)
@@ -189,95 +174,22 @@ class Observer:
     def _of_training(self, report: Report) -> Logs:
         return logs.choose(report, outside=self._evaluations | self._run_log_only)
 
+    def _whole_run(self) -> Logs:
+        return self._of_training(self.tally.total())
+
     def _summarise(self, stock: Logs) -> bool:
         """Correct the whole run's figures, and return whether it has any."""
         self.steps.settle()
         self.tally.flush_pending(self._trainer.state.global_step)
-        run, trl = self._of_training(self.tally.total()), self.steps.trl
+        run, trl = self._whole_run(), self.steps.trl
         if not run:
             return False
-        self._correct(stock, run, "train_", "train", self._of_training(self.tally.take_unlogged()))
+        self._corrections.apply(
+            stock, run, "train_", "train", self._of_training(self.tally.take_unlogged())
+        )
         if trl and logs.FAULTS not in run:
             stock.update({f"train_{key}": value for key, value in trl.exact(run).items()})
         return True
-
-    def _correct(
-        self, stock: Logs, figures: Logs, prefix: str, mode: str, unlogged: Logs | None = None
-    ) -> set[str]:
-        """Put the true figures in place of the stock ones, and return the keys that are new."""
-        if logs.FAULTS in figures:
-            self.tell_of_fault()
-            return set()
-        loss = f"{prefix}loss"
-        replaced, of_trl = {loss: stock[loss]} if loss in stock else {}, {}
-        if trl := self.steps.trl:
-            run = self._of_training(self.tally.total())
-            means = trl.correct(mode, figures if unlogged is None else unlogged, run)
-            if mode == "eval":
-                # TRL logs none of these for a prediction, and some versions drop a set's name.
-                of_trl = {prefix + key: value for key, value in trl.exact(figures).items()}
-                replaced |= {prefix + key: value for key, value in means.items()}
-            figures = {key: value for key, value in figures.items() if not trl.owns(key)}
-        true = logs.as_logs(figures, prefix) | of_trl
-        if mode == "eval":
-            self._show_corrections(replaced, true)
-        self._explain(mode, loss in stock and loss not in true, logs.UNSPLIT in figures)
-        # What the user's code logs under one of these names is the user's choice.
-        added = true.keys() - stock.keys()
-        stock.update({key: value for key, value in true.items() if key in added or key == loss})
-        return added - {loss} - (of_trl.keys() if prefix == "eval_" else set())
-
-    def _show_corrections(self, stock: Logs, true: Logs) -> None:
-        """Print both figures, at the first evaluation where they differ."""
-        changes = [
-            f"{key} from {theirs:.6g} to {true[key]:.6g}"
-            for key, theirs in stock.items()
-            if math.isfinite(true.get(key, math.nan))
-            and not math.isclose(true[key], theirs, rel_tol=_DIFFERENT, abs_tol=_ROUNDING)
-        ]
-        if changes and "corrections" not in self._told:
-            self._told.add("corrections")
-            self.tally.say(f"corrected {', '.join(changes)}")
-
-    def _count_left_out(self, metrics: Logs, loader: Any, key: str) -> set[str]:
-        """Say of how many samples the figures are, if the loader drops some. Return new keys."""
-        if not self._trainer.args.dataloader_drop_last:
-            return set()
-        epoch = internals.epoch_of(loader)
-        if epoch is None:
-            self.tally.tell_once(f"evaluation may leave its last samples out: {_DROP_LAST}")
-            return set()
-        if not (left_out := epoch.samples % epoch.together):
-            return set()
-        metrics.setdefault(key, epoch.samples - left_out)
-        self.tally.tell_once(
-            f"evaluation left out {left_out:,} of {epoch.samples:,} samples: {_DROP_LAST}"
-        )
-        return {key}
-
-    def _explain(self, mode: str, loss_stays: bool, has_repeats: bool) -> None:
-        """Name, in one warning, all that is not exact and has not been named."""
-        trl, parts = self.steps.trl, []
-        keys = lists_of(self._trainer).get(mode, {}).keys() - trl_names.NO_MEANS - self._told
-        keys = {key for key in keys if not (trl and trl.is_exact(key))}
-        if loss_stays and "loss" not in self._told:
-            self._told.add("loss")
-            parts.append(
-                "the loss cannot be weighted exactly, so it stays the Trainer's own mean of batch "
-                f"means: {self.steps.remedy}"
-            )
-        if keys:
-            self._told |= keys
-            names = ", ".join(sorted(keys))
-            parts.append(f"TRL's means of batches stay, as they cannot be shown exact, for {names}")
-        if trl and not lists_of(self._trainer) and "lists" not in self._told:
-            self._told.add("lists")
-            parts.append(f"TRL's means of batches stay, as there is no {trl_names.METRICS}")
-        if has_repeats and not loss_stays and _REPEATS not in self._told:
-            self._told.add(_REPEATS)
-            parts.append(_REPEATS)
-        if parts:
-            self.tally.tell_once(". Also, ".join(parts))
 
     def _record_step(self, grad_norm: Any, learning_rate: float | None) -> None:
         tally, accelerator = self.tally, self._trainer.accelerator

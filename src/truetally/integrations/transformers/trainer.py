@@ -8,9 +8,10 @@ from transformers import Trainer
 
 from truetally.integrations._hosted import HostedTally, guard_options
 from truetally.integrations.transformers import generation, internals
+from truetally.integrations.transformers.logs import Logs
 from truetally.integrations.transformers.losses import Losses
 from truetally.integrations.transformers.objectives import Inputs
-from truetally.integrations.transformers.observer import Logs, Observer
+from truetally.integrations.transformers.observer import Observer
 from truetally.integrations.transformers.scalars import Number
 from truetally.integrations.transformers.shield import Shield
 from truetally.integrations.transformers.steps import Step, Steps
