@@ -57,6 +57,7 @@ def saves(rank):
             tally.loss("loss", 5.0, weight=1)
         said[when] = told(tally.state_dict)[1]
         tally.share()
+        clock.now += 10  # as while the model is saved
         saved, said[f"{when}, shared"] = told(tally.state_dict)
         tally.flush(1)
         said[f"{when}, flushed"] = told(tally.state_dict)[1]

@@ -77,6 +77,20 @@ multiprocessing.get_context("fork").Process(target=child).start()
     assert tt.read(tmp_path / "run").total()["steps"] == 250
 
 
+def test_without_pythons_early_exit_hook_the_tail_is_still_logged(tmp_path):
+    pytest.importorskip("tensorboard")
+    program = """
+import threading, truetally as tt
+del threading._register_atexit
+tally = tt.Tally("run", sinks=[tt.sinks.TensorBoard("board")])
+tally.flush(1)
+tally.sum("tail", 7)
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0 and done.stderr.count(b"needs threading._register_atexit") == 1
+    assert tt.read(tmp_path / "run").total()["tail"] == 7
+
+
 def test_the_readmes_loop_flushes_its_tail(tmp_path):
     (sample,) = re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL)
     setup = """

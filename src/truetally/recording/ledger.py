@@ -4,11 +4,9 @@ A signal's handler may run after any call, and may raise, or use the Tally. So e
 first and then takes effect by plain stores, and a later call finishes what an earlier one has left.
 """
 
-import math
 import operator
 import os
 import threading
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -25,6 +23,7 @@ from truetally.recording.comparison import Comparison
 from truetally.recording.history import NOTHING, History
 from truetally.recording.listeners import Listener
 from truetally.recording.outputs import Outputs
+from truetally.recording.saving import may_lack
 from truetally.report import Formula, Report, derive
 from truetally.report.report import misuse
 from truetally.report.total import Total
@@ -49,9 +48,6 @@ class Observations(Protocol):
     def detach(self) -> "Observations":
         """Move them into a new holder, without waiting; another thread will drain that."""
 
-
-# Seconds after an exchange in which a save is taken to follow it with no training in between.
-_STRAIGHT_AFTER = 1.0
 
 _Aside = tuple[tuple[Observations, Spent], ...]
 
@@ -87,7 +83,7 @@ class Ledger:
         self.listeners: tuple[Listener, ...] = ()
         self._branch, self._closed = new_id(), False
         self._resumed: int | None = None
-        self._has_met = False  # an exchange or a load has made the ranks' states equal
+        self._equalled_by = ""  # the call that last made the ranks' states equal
         self._has_recorded = False  # this rank has brought states to an exchange
         self._has_warned = False  # of what was pending when its program ended
         self.thread = threading.current_thread()  # that made the Tally, or flushed it last
@@ -187,12 +183,13 @@ class Ledger:
             self._collect()
             history, unshared = self._snapshot()
             saved = (history if unshared else self._history).dump()
+            since = sum(self._open.spent.values())
         if unshared and self.world_size > 1:
             warn(
                 f"state_dict() on rank {self.rank} lacks what other ranks have recorded since the "
                 "last flush; call share() on every rank first"
             )
-        elif self.world_size > 1 and self._may_lack():
+        elif self.world_size > 1 and not self._has_recorded and may_lack(self._equalled_by, since):
             warn(
                 f"rank {self.rank} has recorded nothing, and its state_dict() lacks whatever other "
                 "ranks have since the last flush; to save it, call share() on every rank first"
@@ -207,7 +204,7 @@ class Ledger:
             self._catch_up(wait=True)
             self._collect()
             self._history, self._open, self._shared_here = history, fresh, False
-            self._has_met = True
+            self._equalled_by = "load"
             self._branch, self._resumed, self._origin = branch, history.totals["run"].step, origin
             for listener in self.listeners:
                 listener.restored(history.total("run").then(history.shared))
@@ -280,15 +277,6 @@ class Ledger:
             lost = f"closed without logging {', '.join(history.shared.states)}"
             warn(f"rank {self.rank} {lost}; flush() on every rank first")
 
-    def _may_lack(self) -> bool:
-        """Tell whether other ranks may have recorded since the last exchange, though this has not.
-
-        A rank that records at all is taken to do so when the others do.
-        """
-        if self._has_recorded or _in_distributed_checkpoint():
-            return False
-        return not self._has_met or math.fsum(self._open.spent.values()) > _STRAIGHT_AFTER
-
     def _collect(self) -> None:
         if self._aside:
             self._take_in(self._aside)
@@ -354,7 +342,7 @@ class Ledger:
             return
         self._history, self._sent, self._shared_here = after, None, shared_here
         self._branch, self._origin, part.report = merged.branch, "", window
-        self._has_met = True
+        self._equalled_by = part.call
         if part.states:
             self._has_recorded = True
         if closes:
@@ -412,9 +400,3 @@ class Ledger:
         message = Message(own.states, as_elapsed(own.spent), history.totals["run"].step)
         shared = history.shared.then(as_report(merge([message])))
         return history._replace(shared=shared), bool(own.states)
-
-
-def _in_distributed_checkpoint() -> bool:
-    """That asks every rank for its state, even to load, so a rank that has recorded will warn."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(str(name).startswith("torch.distributed.checkpoint") for name in modules)

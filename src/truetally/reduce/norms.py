@@ -17,7 +17,7 @@ def shards_of(nested: Any) -> list[Any]:
         nested = dict(nested)
     if not hasattr(nested, "keys"):
         return [shard for item in nested for shard in shards_of(item)]
-    shards = shards_of(nested.values())
+    shards = shards_of(list(nested.values()))
     if len({hasattr(shard, "shape") for shard in shards}) > 1:
         raise TypeError(
             "norm() got a dict with both tensors and other things, as an optimizer's group has; "
