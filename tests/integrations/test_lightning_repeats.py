@@ -56,6 +56,9 @@ def simple_steps(lit, folder):
         module.all_gather(batch)
         record(module, batch)
 
+    def records_gathered(module, batch):
+        module.tally.mean("loss", module.all_gather(batch), replicated=True)
+
     def logs(module, batch):
         module.log("own", batch.mean(), sync_dist=True)
 
@@ -80,6 +83,7 @@ def simple_steps(lit, folder):
         print(len(batch), file=opened)
 
     yield "gathers", validated(lit, folder, gathers, loader([1.0, 2.0, 3.0]))
+    yield "gathered", validated(lit, folder, records_gathered, loader([1.0, 2.0, 3.0]))
     yield "logs", validated(lit, folder, logs, loader([1.0, 1.0, 1.0]))
     yield "needs two", validated(lit, folder, needs_two, loader([1.0, 2.0, 3.0]))
     yield "spreads", validated(lit, folder, spreads, loader([1.0, 2.0, 3.0]))
@@ -308,6 +312,7 @@ def test_all_that_a_validation_leaves_behind_is_as_without_the_callback(ranks, w
         ("needs two", {"val/loss": 7 / 4, "val/rows": 4}, "the step fails on a batch without them"),
         ("spreads", {"val/loss": 2, "val/spread": fmean([2**0.5, 0.5**0.5])}, "val/spread is not"),
         ("writes", {"val/loss": 7 / 4}, "reaches a StringIO"),
+        ("gathered", {"val/loss": 7 / 4}, "val/loss is replicated"),
         ("once", {"val/loss": 7 / 4}, "rerun=False"),
         ("hidden", {"val/hidden": 8}, "a callback records val/hidden"),
         ("dropped", {"val/rows": 6}, "lack 1 of the samples"),

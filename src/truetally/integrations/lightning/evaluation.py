@@ -199,8 +199,12 @@ class Evaluation:
         return [pattern, tuple(opposite.get(repeats, Repeats.ALL) for repeats in pattern)]
 
     def _each_once(self, stock: States, of_hooks: States) -> States:
+        if self._instead is None:
+            return stock
+        for name in (name for name, replicas in stock if replicas):  # its first rank's counts
+            self._doubts[f"{name} is replicated, so every rank's values may hold them"] = None
         if not self._instead:
-            return stock if self._instead is None else {}
+            return {}
         kept, *others = [dict(outcome.states) for outcome in self._instead]
         for slot, state in stock.items():
             new, of_repeats = kept.get(slot), others[0].get(slot) if others else None
