@@ -39,7 +39,7 @@ def validated(lit, folder, step, data, *callbacks, **options):
     run = lit.trainer(folder, *callbacks, **options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", tt.TallyWarning)
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
+        with contextlib.redirect_stderr(io.StringIO()) as printed:
             run.validate(Module(), data, verbose=False)
     figures = {key: value.item() for key, value in run.callback_metrics.items()}
     told = [str(warning.message) for warning in caught if warning.category is tt.TallyWarning]
@@ -150,6 +150,10 @@ def self_log(lit, folder):
         module.log("rank_0", mean, rank_zero_only=True)
         module.log_dict({"largest": batch.max()}, reduce_fx="max", sync_dist=True)
         module.log("loss", 2 * mean, sync_dist=True)  # another figure under the Tally's name
+        if len(batch) == 2:
+            module.log("first_batch", mean, sync_dist=True)
+        else:
+            module.log("last_batch", mean, sync_dist=True)
         module.tally.mean("unweighted", mean)
         record(module, batch)
 
@@ -157,6 +161,10 @@ def self_log(lit, folder):
         module.log("largest", batch.max(), reduce_fx="max", sync_dist=True)
         module.log("constant", 3.0, sync_dist=True)
         module.log("batches", 1.0, reduce_fx="sum", sync_dist=True)
+
+    def unweighted(module, batch):
+        module.log("val_loss", batch.mean(), sync_dist=True)
+        module.tally.mean("loss", batch.mean())
 
     def counts(module, batch):
         module.log("rows", float(len(batch)), reduce_fx=torch.sum, sync_dist=True)
@@ -169,6 +177,7 @@ def self_log(lit, folder):
         "weight": (logging(sync_dist=True), uneven, own),
         "share": (logging(), loader(VALUES[:4]), {}),
         "twin": (tokens, loader(VALUES[:4], 1), {}),
+        "unweighted twin": (unweighted, loader(VALUES[:3]), {}),
         "right": (right, loader(VALUES[:6]), {}),
         "right despite a repeat": (right_despite_a_repeat, three, {}),
     }
@@ -247,7 +256,8 @@ def busy_run(lit, folder, tally):
     CALLS.clear()
     generator, progress, module = np.random.default_rng(0), [], Busy()
     hooks = lit.LambdaCallback(on_validation_batch_end=bar)
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
+    printed, said = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(said):
         for size in (20, 4):  # the second's only batch is also the one that brings rank 0's buffers
             run = lit.trainer(folder, hooks, tally=tally, max_epochs=2, num_sanity_val_steps=1)
             run.fit(module, *(DataLoader(Noisy(n, generator), size) for n in (48, 11)))
@@ -255,15 +265,14 @@ def busy_run(lit, folder, tally):
     rows = [
         (step, row) for step, row in run.logger.rows if not any(k.startswith(ours) for k in row)
     ]
-    lines = printed.getvalue().splitlines()
     seen = {
         "weights": {key: value.tolist() for key, value in module.state_dict().items()},
         "logged": rows,
         "attributes": (module.outputs, module.seen, module.total.item(), module.array.tolist()),
         "elsewhere": (module.meter.count, in_closure, [*CALLS], progress, file.read_text()),
-        "printed": [line for line in lines if not line.startswith("truetally: ")],
+        "printed": printed.getvalue(),
     }
-    return seen, run.logger.series("val/index"), len(lines) - len(seen["printed"])
+    return seen, run.logger.series("val/index"), said.getvalue().count("truetally: ")
 
 
 def every_case(rank, folder, package, groups):
@@ -366,6 +375,7 @@ def test_each_loader_of_a_combined_one_counts_its_samples_once(ranks, mode, size
         ("count", "rows is 3.0000; self.log gives 4.0000"),
         ("weight", "val_loss is 2.0000; self.log gives 3.0000"),
         ("share", f"val_loss is {15 / 4:.4f}; self.log gives {5 / 2:.4f}"),
+        ("unweighted twin", f"val_loss is {7 / 3:.4f}; self.log gives {8 / 4:.4f}"),
         ("twin", f"val_loss is {85 / 15:.4f}; self.log gives {15 / 4:.4f}"),
     ],
 )

@@ -1,9 +1,13 @@
 """`TallyCallback` among Lightning's other stages and tools, and when a part of it breaks."""
 
+import copy
+import io
 import itertools
+import pickle
 import warnings
 from statistics import fmean
 
+import lightning
 import pytest
 import torch
 from devices import on_stand_in
@@ -327,6 +331,45 @@ def test_a_step_that_records_nothing_runs_again_only_until_its_line_is_printed(t
     steps = itertools.count()
     lit.trainer(tmp_path, max_epochs=3).fit(Logging(), loader(), second_of_two_ranks())
     assert next(steps) == 3 * 2 + 1
+
+
+class Plain(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def forward(self, inputs):
+        return self.layer(inputs)
+
+    def training_step(self, batch):
+        loss = self(batch[:, None]).square().mean()
+        self.log("stock", loss)
+        return loss
+
+    validation_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("guard", [False, True])
+def test_a_copy_of_the_module_at_any_time_carries_nothing_of_ours(lit, tmp_path, guard):
+    def copy_it(trainer, module, *_):
+        saved = io.BytesIO()
+        torch.jit.save(module.to_torchscript(), saved)
+        trainer.save_checkpoint(tmp_path / "whole.ckpt")
+        checkpoint = torch.load(tmp_path / "whole.ckpt", weights_only=True)
+        twin = copy.deepcopy(module)
+        copies.extend(
+            [saved.getvalue(), *map(pickle.dumps, (module, twin, checkpoint["state_dict"]))]
+        )
+
+    copies, hooks = [], ("train_batch_end", "validation_batch_end", "train_epoch_end", "fit_end")
+    copier = lit.LambdaCallback(**{f"on_{hook}": copy_it for hook in hooks})
+    run = lit.trainer(tmp_path, copier, TallyCallback(tmp_path, guard=guard), tally=False)
+    run.fit(Plain(), loader([1.0]), loader([1.0]))
+    assert len(copies) == 16 and not [n for n, data in enumerate(copies) if b"truetally" in data]
 
 
 def in_mixed_precision(folder):

@@ -10,11 +10,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from truetally import guarding
 from truetally.errors import InputError, TallyWarning, warn
-from truetally.integrations._hosted import figures
+from truetally.integrations._hosted import figures, guard_options
 from truetally.integrations.lightning import failures, internals, overrides, publishing
 from truetally.integrations.lightning.evaluation import Evaluation, Past
 from truetally.integrations.lightning.internals import logger_step
@@ -58,8 +56,7 @@ class TallyCallback(Callback):
         self._run_dir, self._rerun = run_dir, rerun
         self._prog_bar = (prog_bar,) if isinstance(prog_bar, str) else tuple(prog_bar)
         self._sinks = list(sinks)
-        self._guard_options = dict(guard) if isinstance(guard, Mapping) else {} if guard else None
-        _check(self._guard_options)
+        self._guard_options = guard_options(guard)
         self._detach()
 
     def _detach(self) -> None:
@@ -404,14 +401,6 @@ class TallyCallback(Callback):
     def _publish(self, trainer: Trainer, values: dict[str, float], step: int) -> None:
         self._show(trainer, values)
         publishing.to_loggers(trainer, values, step)
-
-
-def _check(guard_options: Mapping[str, Any] | None) -> None:
-    """Raise now for a bad option, since no error of the callback's ends a run."""
-    if guard_options:
-        model = torch.nn.ParameterList([torch.zeros((), device="cpu")])
-        with Tally(sinks=[], distributed=False) as tally:
-            guarding.guard(model, torch.optim.SGD(model.parameters()), tally, **guard_options)
 
 
 def _training(report: Report) -> dict[str, float]:

@@ -10,9 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
-
-from truetally.errors import TallyWarning, printable, reraise_interruption
+from truetally.errors import TallyWarning, reraise_interruption
 from truetally.integrations.lightning import internals, logged
 from truetally.integrations.lightning.overrides import After
 from truetally.integrations.lightning.repeats import Inexact, Repeats, Shard, shard_of
@@ -125,13 +123,13 @@ class Evaluation:
             self._past.compared.add(self._step)
         if not faults and (line := logged.correction(ranks, values)):
             self._past.has_spoken = True
-            if self._tally.rank == 0:
-                tqdm.write(printable(f"truetally: {line}"))  # on a line apart from a progress bar
+            self._tally.say(line)
         is_idle = not values and (self._past.has_spoken or not ranks[0])
         (self._past.idle.add if is_idle else self._past.idle.discard)(self._step)
 
     def close(self) -> None:
-        """Leave the module as it was."""
+        """Leave the module as it was, and the Tally too if a step has ended the loop."""
+        self._tally.keep(self._tally.unstage())
         if self._tap:
             self._tap.remove()
 

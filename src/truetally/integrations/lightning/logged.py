@@ -112,21 +112,26 @@ class Logged:
 
     def __init__(self) -> None:
         self._figures: dict[str, Figure] = {}
-        self._has_seen = False
+        self._in_every_batch: set[str] | None = None  # of the present loader
 
     def seeks_twins(self) -> bool:
         """Tell whether a key of the Tally may still be the same figure as one of `self.log`."""
-        return not self._has_seen or any(figure.twins for figure in self._figures.values())
+        keys = self._in_every_batch
+        return keys is None or any(self._figures[key].twins != {} for key in keys)
 
     def start_loader(self) -> None:
         """Expect other keys from here on."""
-        self._has_seen = False
+        self._in_every_batch = None
 
     def add(self, calls: list[Call], true: list[Call] | None, recorded: States | None) -> None:
         """Take a batch's calls, those of it without its repeats, and what the Tally got from it."""
-        self._has_seen = True
-        for key, first in {call.key: call for call in calls}.items():
-            figure = self._figures.setdefault(key, Figure(first.reduction, first.is_synced))
+        by_key = {call.key: call for call in calls}
+        always = {*by_key} if self._in_every_batch is None else self._in_every_batch
+        for key in always.difference(by_key):
+            self._figures[key].twins = {}
+        self._in_every_batch = always = always.intersection(by_key)
+        for key, call in by_key.items():
+            figure = self._figures.setdefault(key, Figure(call.reduction, call.is_synced))
             own = [call for call in calls if call.key == key]
             figure.stock.add(own)
             without = own if true is calls else _without_repeats(own, true)
@@ -134,7 +139,7 @@ class Logged:
                 figure.true = None
             else:
                 figure.true.add(without)
-            if recorded is None or len(own) > 1 or figure.reduction != "mean":
+            if recorded is None or key not in always or len(own) > 1 or figure.reduction != "mean":
                 figure.twins = {}
             else:
                 _match(figure, own[0], recorded)
@@ -197,16 +202,17 @@ def _match(figure: Figure, call: Call, recorded: States) -> None:
 
 
 def _twins(figures: Sequence[Figure]) -> list[str]:
-    """Return the twins on all ranks, but for one that has no weights where `self.log` has."""
+    """Return the twins on all ranks, but for those whose weights say less than `self.log`'s."""
+    if _is_reduced(figures) and any(figure.true != figure.stock for figure in figures):
+        return []  # the Tally has the gathered repeats too
     is_weighted = len(set().union(*(figure.weights for figure in figures))) > 1
     ranks = [figure.twins or {} for figure in figures]
-    return [
-        name
+    weights = {
+        name: set().union(*(twins[name] for twins in ranks))
         for name in ranks[0]
         if all(name in twins for twins in ranks)
-        and (not is_weighted or len(set().union(*(twins[name] for twins in ranks))) > 1)
-        and not (_is_reduced(figures) and any(one.true != one.stock for one in figures))
-    ]
+    }
+    return [name for name, own in weights.items() if len(own) > 1 or not (is_weighted or 1 in own)]
 
 
 def _is_reduced(figures: Sequence[Figure]) -> bool:
