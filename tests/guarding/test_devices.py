@@ -11,7 +11,7 @@ from torch import nn
 import truetally as tt
 
 
-@pytest.mark.parametrize("places", itertools.product(("cpu", "cuda"), repeat=3), ids=" ".join)
+@pytest.mark.parametrize("places", [*itertools.product(("cpu", "cuda"), repeat=3)], ids=" ".join)
 def test_rollout_takes_each_part_from_anywhere_and_does_not_wait(places):
     use_cuda()
     model, tally = nn.Linear(2, 1), tt.Tally(sinks=[])
