@@ -400,6 +400,7 @@ def test_context_parallel_ranks_count_their_batch_once(ranks):
     assert ranks[0]["shared batch"]["train_tokens"] == 8
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are not one module")
 def test_the_experts_load_is_that_of_the_real_tokens(ranks):
     mixtral, tokens = FAMILIES["mixtral"], torch.zeros(2, 8)
     model = mixtral.model()
