@@ -24,6 +24,8 @@ class Private:
     """
 
     declared: ClassVar[list["Private"]] = []
+    _is_resolved: bool
+    _has_warned: bool
 
     def __init__(self, owner: str, path: str, cost: str = "") -> None:
         self.owner, self.path, self.cost = owner, path, cost

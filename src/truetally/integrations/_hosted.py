@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from types import CodeType, FunctionType
 from typing import Any
 
 from tqdm import tqdm
 
 from truetally import guarding, internals
 from truetally.errors import printable, warn
+from truetally.integrations._code import names_tally
 from truetally.recording import Tally
 from truetally.report import Report
 from truetally.report.report import WALL_SHARE
@@ -68,7 +68,7 @@ class HostedTally(Tally):
         """Make this `model.tally`, unless the model uses that name for something else."""
         if isinstance(getattr(model, "tally", None), HostedTally | None):
             model.tally = self
-            self._is_called_by_model = _mentions_tally(type(model))
+            self._is_called_by_model = names_tally(model)
 
     def start_over(self, has_trained: bool = False) -> None:
         """Begin a new run in the same log, if this one has logged a step or `has_trained`."""
@@ -159,23 +159,6 @@ def guard_options(guard: bool | Mapping[str, Any]) -> dict[str, Any] | None:
     if not hasattr(every, "__index__") or every < 1:
         raise ValueError(f"the guard's every is a number of steps, at least 1, not {every!r}")
     return dict(guard)
-
-
-def _mentions_tally(cls: type) -> bool:
-    """Tell whether any method of a class, or any function inside one, names `tally`."""
-    members = (member for base in cls.__mro__ for member in vars(base).values())
-    functions = (m.fget if isinstance(m, property) else m for m in members)
-    codes = [
-        getattr(inspect.unwrap(f), "__code__", None)
-        for f in functions
-        if isinstance(f, FunctionType)
-    ]
-    for code in codes:
-        if isinstance(code, CodeType):
-            if "tally" in code.co_names:
-                return True
-            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return False
 
 
 def figures(report: Report, *, phase: str = "", outside: Iterable[str] = ()) -> dict[str, float]:

@@ -9,18 +9,18 @@ import copy
 import importlib
 import io
 import os
-import random
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from truetally.errors import reraise_interruption
+from truetally.integrations._code import names_tally
+from truetally.integrations._random_state import RandomState
 from truetally.integrations.lightning.logged import Call, call_of
 from truetally.integrations.lightning.overrides import has_own
 from truetally.integrations.lightning.packages import package_of
@@ -32,7 +32,7 @@ from truetally.integrations.lightning.repeats import (
     like,
     load_without_last,
 )
-from truetally.integrations.lightning.snapshot import Snapshot, names_in
+from truetally.integrations.lightning.snapshot import Snapshot
 from truetally.integrations.lightning.staging import StagingTally, States
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Rerun:
         others = [c for c in callbacks if c not in ours and c is not trainer.progress_bar_callback]
         # Any callback may prepare the batch. Only one that records needs the step's outputs.
         self._starts = [getattr(c, start) for c in others if has_own(c, start)]
-        self._ends = [getattr(c, end) for c in others if has_own(c, end) and _records(c)]
+        self._ends = [getattr(c, end) for c in others if has_own(c, end) and names_tally(c)]
         own = [getattr(self._module, name) for name in (start, f"{self._stage}_step", end)]
         transfers = [getattr(holder, n) for holder, n in self._own_transfers()]
         self._snapshot = Snapshot(
@@ -177,7 +177,7 @@ class Rerun:
 
         with ExitStack() as stack:
             stack.callback(self._restore)
-            stack.enter_context(_same_random_numbers(self._module.device))
+            stack.callback(RandomState.of(self._module.device).restore)
             stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
             # A new shape would make the compiler generalise its kernels, those of training too.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -215,12 +215,6 @@ def _is_unsharded(trainer: "Trainer") -> bool:
     )
 
 
-def _records(callback: Any) -> bool:
-    spaces = [callback, *type(callback).__mro__]
-    codes = [getattr(f, "__code__", None) for s in spaces for f in vars(s).values() if callable(f)]
-    return any("tally" in names_in(code) for code in codes if code)
-
-
 @contextmanager
 def _set(holder: Any, name: str, value: Any) -> Iterator[None]:
     attributes = vars(holder)
@@ -230,18 +224,6 @@ def _set(holder: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         attributes.update(before) if before else attributes.pop(name, None)
-
-
-@contextmanager
-def _same_random_numbers(device: torch.device) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    devices, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
-    try:
-        with torch.random.fork_rng(devices, device_type=kind):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _without_appending(plain: Callable[..., Any]) -> Callable[..., Any]:

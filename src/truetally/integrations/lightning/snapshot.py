@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import (
-    CodeType,
     FunctionType,
     GeneratorType,
     MemberDescriptorType,
@@ -29,6 +28,7 @@ import torch
 from torch.utils.data import Dataset
 
 from truetally.errors import reraise_interruption
+from truetally.integrations._code import names_in
 from truetally.integrations.lightning.packages import TOP_LEVEL
 from truetally.internals import changes_of
 
@@ -206,16 +206,6 @@ class Snapshot:
                 self._undo.append(partial(_rewrite, found, found.detach().clone()))
             else:
                 self._undo.append(partial(np.copyto, found, found.copy()))
-
-
-def names_in(code: CodeType) -> Iterator[str]:
-    """Yield the globals, attributes and strings that code has, with the functions inside it."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant)
-        elif isinstance(constant, str):
-            yield constant
 
 
 def _package(cls: type) -> str:

@@ -5,16 +5,15 @@ row, and runs both parts. So the ranks' shapes and collectives stay alike, and e
 real or recorded by nobody.
 """
 
-import random
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
 from truetally.errors import reraise_interruption
+from truetally.integrations._random_state import RandomState
 from truetally.integrations.transformers import batches
 from truetally.integrations.transformers.batches import ALL_REPEATS, Padding
 from truetally.integrations.transformers.losses import Losses
@@ -22,33 +21,6 @@ from truetally.integrations.transformers.objectives import IGNORED
 
 _FAILED = "the step fails on a part of the last batch, which would have left the repeats out"
 _GATHERED = "it is a mean over all ranks' rows, and the last batch's repeats are among them"
-
-
-class RandomState(NamedTuple):
-    """The generators that a step may draw from, and training after it."""
-
-    device: torch.device
-    python: Any
-    numpy: Any
-    tensors: list[Tensor]
-
-    @classmethod
-    def of(cls, device: torch.device) -> "RandomState":
-        tensors = [torch.get_rng_state()]
-        if device.type != "cpu":
-            tensors.append(torch.get_device_module(device).get_rng_state(device))
-        return cls(device, random.getstate(), np.random.get_state(), tensors)
-
-    def restore(self) -> bool:
-        """Set the generators back, and return whether any had moved."""
-        now = self.of(self.device)
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        torch.set_rng_state(self.tensors[0])
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).set_rng_state(self.tensors[1], self.device)
-        is_still = all(map(np.array_equal, now.numpy, self.numpy)) and now.python == self.python
-        return not (is_still and all(map(torch.equal, now.tensors, self.tensors)))
 
 
 def in_parts(

@@ -10,6 +10,7 @@ from accelerate.utils import gather_object
 from torch.nn import Module
 
 from truetally.integrations._hosted import HostedTally
+from truetally.integrations._random_state import RandomState
 from truetally.integrations.transformers import (
     batches,
     generation,
@@ -21,7 +22,6 @@ from truetally.integrations.transformers import (
 from truetally.integrations.transformers.batches import ALL_REPEATS, UNKNOWN, Filled, Padding
 from truetally.integrations.transformers.experts import Router
 from truetally.integrations.transformers.forward import Call, Setting
-from truetally.integrations.transformers.last_batch import RandomState
 from truetally.integrations.transformers.losses import Losses, loss_in
 from truetally.integrations.transformers.objectives import Inputs
 from truetally.integrations.transformers.shield import Shield
