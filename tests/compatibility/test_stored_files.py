@@ -6,6 +6,7 @@ of 4k over k + 1 labels, and one metric of every other kind.
 """
 
 import math
+import pickle
 import shutil
 from pathlib import Path
 
@@ -83,3 +84,9 @@ def test_a_recipes_checkpoint(tmp_path, capsys):
     tally = tt.Tally(sinks=[])
     tally.load_state_dict(torch.load(tmp_path / "checkpoint_last.pt", weights_only=True)["tally"])
     assert tally.total()["steps"] == 3
+
+
+def test_a_hook_in_a_model_that_was_pickled_whole_loads_and_does_nothing():
+    model = torch.nn.Identity()
+    model.register_forward_hook(pickle.loads(b"ctruetally.guarding.hooks\nHook\n(tR."))
+    assert model(3) == 3 and b"truetally" not in pickle.dumps(model)
