@@ -37,7 +37,7 @@ def read(
     if not -len(attempts) <= run < len(attempts):
         raise InputError(f"{file} has no run {run}: its runs are 0 to {len(attempts) - 1}")
     chosen = attempts[run]
-    found = _run(chosen, Source(name, file, run % len(attempts), len(attempts)))
+    found = _run(chosen, Source(name, file, run % len(attempts), len(attempts)), loss)
     if chosen.overlaps and run == -1:
         last = len(attempts) - 1
         warn(
@@ -59,7 +59,7 @@ def read_all(
     [Run(2 windows, steps 1 to 2)]
     """
     file, name, attempts = _parse(path, step, loss)
-    return [_run(a, Source(name, file, index, len(attempts))) for index, a in enumerate(attempts)]
+    return [_run(a, Source(name, file, i, len(attempts)), loss) for i, a in enumerate(attempts)]
 
 
 def _parse(
@@ -73,9 +73,7 @@ def _parse(
         name, attempts = parse_text(file, Choice(step, loss))
     if name in (OWN_FORMAT, "TensorBoard", *TEXT_FORMATS) and step not in (None, *_OWN_STEPS):
         raise InputError(f"{file} is a {name} log, whose step is fixed; leave out --step or step=")
-    if loss is not None:
-        if name == OWN_FORMAT:
-            raise InputError(f"{file} is truetally's own log, which says which keys are losses")
+    if loss is not None and name != OWN_FORMAT:
         _choose_loss(attempts, loss, file)
     return file, name, attempts or [Attempt()]
 
@@ -105,7 +103,7 @@ def _choose_loss(attempts: Sequence[Attempt], loss: str, file: Path) -> None:
         attempt.units |= {new: units[old] for new, old in copies.items() if old in units}
 
 
-def _run(attempt: Attempt, source: Source) -> Run:
+def _run(attempt: Attempt, source: Source, loss: str | None) -> Run:
     found = Run(
         attempt.reports,
         source=replace(source, name=attempt.name, step_unit=attempt.step_unit),
@@ -116,7 +114,11 @@ def _run(attempt: Attempt, source: Source) -> Run:
         planned_steps=attempt.planned_steps,
         finished=attempt.finished,
         errors=attempt.errors,
+        roles=attempt.roles,
+        unused=attempt.unused,
     )
+    if loss is not None and found.exact:
+        found.choose_loss(loss)
     if found.steps_back:
         first = found.steps_back[0]
         warn(

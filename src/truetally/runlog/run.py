@@ -3,17 +3,22 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from truetally.errors import missing_extra, warn
+from truetally.errors import InputError, missing_extra, warn
+from truetally.keys import Role, Roles
+from truetally.keys.kinds import Recorded
 from truetally.report import Formula, Report, derive
+from truetally.report.report import WALL_SHARE
 from truetally.runlog import table
 from truetally.runlog.printed import PrintedRows
 from truetally.runlog.totals import total_of
-from truetally.runlog.windows import cannot_merge
+from truetally.runlog.windows import cannot_merge, figures_of, states_of
 
 OWN_FORMAT = "truetally"
+_SPOILED = Recorded("invalid")
 
 Cause = Literal["out-of-memory", "timeout", "killed", "failed-write", "nonfinite", "traceback"]
 
@@ -50,6 +55,15 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Unused:
+    """So many lines, `count`, had a loss and were not used. The first is `line`, with `text`."""
+
+    count: int
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Source:
     """Where a run was read from: it is run `index` of the `runs` that the log holds.
 
@@ -79,6 +93,8 @@ class Attempt:
     planned_steps: int | None = None
     finished: bool | None = None
     errors: list[Failure] = field(default_factory=list)
+    roles: dict[str, Role] = field(default_factory=dict)
+    unused: Unused | None = None
 
 
 class Run(Sequence[Report]):
@@ -89,7 +105,9 @@ class Run(Sequence[Report]):
     `gaps` says where windows are missing, and `steps_back` at which indices the step falls.
 
     Another tool's log may also give `planned_steps`, say that training `finished`, and show
-    `errors`, in the order printed. The first two are `None` where it does not say.
+    `errors`, in the order printed. The first two are `None` where it does not say. `unused`
+    tells of its lines that had a loss and were not used. The argument `roles` declares what keys
+    mean, and the attribute has every key's role.
 
     >>> from truetally.states import Mean
     >>> run = Run([Report({"loss": Mean(4, 1)}, step=1), Report({"loss": Mean(6, 3)}, step=2)])
@@ -109,6 +127,8 @@ class Run(Sequence[Report]):
         planned_steps: int | None = None,
         finished: bool | None = None,
         errors: Iterable[Failure] = (),
+        roles: Mapping[str, Role] | None = None,
+        unused: Unused | None = None,
     ) -> None:
         self._reports: Sequence[Report]
         steps: Sequence[int]
@@ -126,6 +146,28 @@ class Run(Sequence[Report]):
         self.planned_steps = planned_steps
         self.finished = finished
         self.errors = tuple(errors)
+        self.unused = unused
+        self._declared = dict(roles or {})
+
+    @cached_property
+    def roles(self) -> Roles:
+        """What each key means: as declared, or else by its state's kind, or else by its name."""
+        if isinstance(self._reports, PrintedRows):
+            return Roles(self._reports.all_keys(), self._declared)
+        shapes = dict.fromkeys(figures_of(report)[0] for report in self)
+        keys: dict[str, None] = {}
+        recorded: dict[str, Recorded] = {}
+        for report in self:
+            if not shapes:
+                break
+            if shapes.pop(shape := figures_of(report)[0], True) is None:
+                # A spoiled state has one key, so a sound one after it makes a new shape.
+                if any(key not in keys or recorded.get(key) == _SPOILED for key in shape):
+                    found = _recorded(report)
+                    recorded |= {k: r for k, r in found.items() if r != _SPOILED or k not in keys}
+                keys |= dict.fromkeys(shape)
+        phases = [key.partition("/")[2] for key in keys if key.startswith(f"{WALL_SHARE}/")]
+        return Roles(keys, self._declared, recorded=recorded, phases=phases)
 
     @property
     def exact(self) -> bool:
@@ -155,8 +197,22 @@ class Run(Sequence[Report]):
     def derive(self, name: str, fn: Formula) -> "Run":
         """Compute `fn(report)` anew for every window and every total. Returns this run."""
         self._formulas[name] = fn
+        vars(self).pop("roles", None)
         self._reports = [derive(report, {name: fn}) for report in self._reports]
         return self
+
+    def choose_loss(self, key: str) -> None:
+        """Judge this key as the training loss, or raise `InputError` if the run lacks it."""
+        roles = self.roles
+        if roles and key not in roles:
+            keys = [name for name in roles if not roles.reading(name)]
+            raise InputError(
+                f"{self.source.path or 'the run'} has no key {key!r}; the loss may be "
+                f"{', '.join(sorted(keys, key=lambda name: not roles[name].is_loss)[:20])}"
+            )
+        others = {name: role for name, role in self._declared.items() if role is not Role.LOSS}
+        self._declared = others | {key: Role.LOSS}
+        del self.roles
 
     def to_pandas(self) -> Any:
         """Return a DataFrame indexed by step, with a column for each key.
@@ -188,3 +244,13 @@ class Run(Sequence[Report]):
     def __repr__(self) -> str:
         span = f", steps {self[0].step} to {self[-1].step}" if self else ""
         return f"Run({len(self)} windows{span})"
+
+
+def _recorded(report: Report) -> dict[str, Recorded]:
+    """Return the kind and the reading of each key that has a state."""
+    states, elapsed = states_of(report)
+    found = {name: Recorded(state.kind) for name, state in states.items()}
+    for key, reading in Report(states, elapsed=elapsed).readings().items():
+        state = states.get(key.removesuffix(f"/{reading}"), elapsed)
+        found[key] = Recorded(state.kind, reading)
+    return found

@@ -1,0 +1,167 @@
+"""The roles of one run's keys, which depend on each other: a part alone is the whole loss."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from truetally.keys import kinds, names
+from truetally.keys.kinds import VALUE, Recorded
+from truetally.keys.role import TRAINING_LOSSES, VALIDATION_LOSSES, Role
+
+_OF_EPOCHS = "epoch/"
+
+
+class Roles(Mapping[str, Role]):
+    """Each key's role, in the order of the `keys`.
+
+    A `declared` role stands. Next comes the kind of state that a key was `recorded` as, and which
+    of the `phases` it was in. A name decides the rest, and breaks ties.
+
+    >>> roles = Roles(["box_loss", "cls_loss", "J"])
+    >>> roles.training_losses, Roles(roles, {"J": Role.LOSS}).training_losses
+    (['box_loss', 'cls_loss'], ['J'])
+    """
+
+    def __init__(
+        self,
+        keys: Iterable[str],
+        declared: Mapping[str, Role] | None = None,
+        *,
+        recorded: Mapping[str, Recorded] | None = None,
+        phases: Collection[str] = (),
+    ) -> None:
+        self._recorded = recorded = recorded or {}
+        self._roles = {
+            key: kinds.role_of(key, recorded[key]) if key in recorded else names.guess(key)
+            for key in keys
+        }
+        self._declared = {key: role for key, role in (declared or {}).items() if key in self._roles}
+        self._roles |= self._declared
+        self._held_out_phases = self._held_out_among(phases)
+        self._by_role: dict[Role, list[str]] = {}
+        self._settle_groups()
+        self._settle_training()
+        self._settle_validation()
+        if any(role in (Role.MARGIN, Role.CHOSEN_REWARD) for role in self._roles.values()):
+            # The training of a reward model logs rewards too.
+            self._assign([key for key in self if self[key] is Role.REWARD], Role.SCORE)
+        for key in sorted(self, key=lambda key: (key not in self._declared, names.rank(key))):
+            self._by_role.setdefault(self[key], []).append(key)
+
+    def __getitem__(self, key: str) -> Role:
+        return self._roles[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._roles)
+
+    def __len__(self) -> int:
+        return len(self._roles)
+
+    def __repr__(self) -> str:
+        return f"Roles({self._roles})"
+
+    def in_training(self, *roles: Role) -> list[str]:
+        """Return training's keys of these roles. The first is the one that speaks for the run."""
+        keys = (key for role in roles for key in self._by_role.get(role, ()))
+        return [key for key in keys if not self.is_held_out(key)]
+
+    @property
+    def training_losses(self) -> list[str]:
+        """The training loss, or its parts if the log has no total."""
+        return self.in_training(Role.LOSS) or self._parts()
+
+    @property
+    def validation_losses(self) -> list[str]:
+        """The losses on held-out data, and after them their terms."""
+        return [key for role in VALIDATION_LOSSES for key in self if self[key] is role]
+
+    def is_held_out(self, key: str) -> bool:
+        """Say whether a key, or a phase with its closing `/`, is of validation or test data."""
+        role = self._roles.get(key, Role.OTHER)
+        if role in VALIDATION_LOSSES or (role.is_loss and key in self._declared):
+            return role in VALIDATION_LOSSES
+        return key.startswith(self._held_out_phases) or names.is_held_out(key)
+
+    def is_summary(self, key: str) -> bool:
+        """Say whether a key is a best so far, or a figure for the whole run."""
+        return not self._roles.get(key, Role.OTHER).is_loss and names.is_summary(key)
+
+    def is_of_epochs(self, key: str) -> bool:
+        """Say whether a key is an epoch's mean of a figure."""
+        return key.startswith(_OF_EPOCHS)
+
+    def reading(self, key: str) -> str | None:
+        """Return the name of the further reading that a key is, such as `ppl` for `loss/ppl`."""
+        reading = self._recorded[key].reading if key in self._recorded else VALUE
+        return None if reading == VALUE else reading
+
+    def trained_on(self, key: str) -> str | None:
+        """Return the training loss, or the part of it, that a held-out key measures too."""
+        stem = self._stem(key)
+        return next((loss for loss in self.training_losses if names.stem(loss) == stem), None)
+
+    def _stem(self, key: str) -> str:
+        phase = next((p for p in self._held_out_phases if key.startswith(p)), "")
+        return names.stem(key.removeprefix(phase))
+
+    def _is_kind_loss(self, key: str) -> bool:
+        return self._recorded.get(key) == Recorded("loss")
+
+    def _assign(self, keys: Iterable[str], role: Role) -> None:
+        self._roles |= {key: role for key in keys if key not in self._declared}
+
+    def _held_out_among(self, phases: Collection[str]) -> tuple[str, ...]:
+        """A phase is held out if its name says so, or if it measures training's loss again."""
+        losses = [key for key in self._roles if self._is_kind_loss(key)]
+        prefixes = tuple(f"{phase}/" for phase in phases if "train" not in phase.lower())
+        trained = {names.stem(key) for key in losses if not key.startswith(prefixes)}
+
+        def is_held_out(prefix: str) -> bool:
+            inside = {names.stem(k.removeprefix(prefix)) for k in losses if k.startswith(prefix)}
+            words = prefix.lower().replace("/", "_").replace("-", "_").split("_")
+            is_named = any(word in names.SPLITS for word in words)
+            return is_named or (bool(inside & trained) and not names.is_free_to_rise(prefix))
+
+        return tuple(sorted(filter(is_held_out, prefixes), key=len, reverse=True))
+
+    def _settle_groups(self) -> None:
+        """A loss for each domain, beside the loss of all, is no part of that."""
+        losses = {key for key in self if self[key].is_loss}
+        self._assign([key for key in losses if key.rpartition("/")[0] in losses], Role.ERROR)
+        for key in losses - self._declared.keys():
+            if self[key] in TRAINING_LOSSES and self.is_held_out(key):
+                self._roles[key] = Role.VALIDATION_PART
+
+    def _parts(self) -> list[str]:
+        parts = [key for key in self if self[key] in TRAINING_LOSSES]
+        for is_preferred in (
+            lambda key: key in self._declared or self._is_kind_loss(key),
+            lambda key: key in self._declared or key in self._recorded or names.is_called_loss(key),
+            lambda key: not self.is_of_epochs(key),
+        ):
+            parts = list(filter(is_preferred, parts)) or parts
+        return parts
+
+    def _settle_training(self) -> None:
+        named = sorted((key for key in self if self[key] is Role.LOSS), key=names.rank)
+        self._assign(named, Role.LOSS_PART)
+        if any(self[key] is Role.LOSS for key in named):  # as it was declared
+            return
+        parts = self._parts()
+        falling = [key for key in parts if self[key] is not Role.PENALTY]
+        by_kind = [key for key in named if self._is_kind_loss(key)] or falling
+        if any(map(self._is_kind_loss, falling)) and (len(by_kind) == 1 or by_kind[0] in named):
+            # A plain mean that is called the loss may hold more terms, so it is judged as well.
+            self._assign([by_kind[0], *named[:1]], Role.LOSS)
+        elif named or len(parts) == len(falling) == 1:
+            self._assign((named or parts)[:1], Role.LOSS)
+
+    def _settle_validation(self) -> None:
+        """Beside a main loss the others are its terms. Without one, each speaks for itself."""
+        whole = {names.stem(key) for key in self if self[key] is Role.LOSS}
+        held_out = [key for key in self if self.is_held_out(key)]
+        twins = [key for key in held_out if self._stem(key) in whole and not self.reading(key)]
+        self._assign([key for key in twins if self[key] is not Role.OTHER], Role.VALIDATION_LOSS)
+        self._assign([key for key in twins if key not in self._recorded], Role.VALIDATION_LOSS)
+        losses = [key for key in held_out if self[key].is_loss]
+        if not any(self[key] is Role.VALIDATION_LOSS for key in losses):
+            in_bits = [key for key in held_out if names.stem(key) in ("bpb", "bpc")]
+            self._assign(losses or in_bits, Role.VALIDATION_LOSS)
