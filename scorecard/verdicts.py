@@ -83,7 +83,9 @@ HEALTHY: dict[str, Callable[[Draw], np.ndarray | Figures]] = {
     "smoothed before it is logged": _smoothed,
     "a classifier's batches": _classifier,
     "small batches": lambda d: d.power_law() * d.noise(0.2, 0.45),
-    "long tails": lambda d: d.power_law() * np.exp(d.uniform(0.02, 0.05) * d.rng.standard_t(4, d.n)),
+    "long tails": lambda d: (
+        d.power_law() * np.exp(d.uniform(0.02, 0.05) * d.rng.standard_t(4, d.n))
+    ),
     "a little gain at once": lambda d: d.decay(1.3, 1, 25) * d.noise(0.04, 0.12),
     "a little gain throughout": lambda d: (1 - d.uniform(0.05, 0.1) * d.t) * d.noise(0.01, 0.035),
     "a hard batch now and then": lambda d: (
@@ -120,7 +122,10 @@ def _spike(base: Callable[[Draw], np.ndarray], low: float, high: float, lasts: i
 def _overfit(d: Draw) -> Figures:
     level = d.power_law()
     valid = level * (1 + d.uniform(0.3, 0.8) * np.maximum(0, d.t - 0.4) / 0.6)
-    return {"loss": level * d.noise(0.01, 0.05), "valid/loss": d.sometimes(valid * d.noise(0, 0.02))}
+    return {
+        "loss": level * d.noise(0.01, 0.05),
+        "valid/loss": d.sometimes(valid * d.noise(0, 0.02)),
+    }
 
 
 def _swings(d: Draw) -> np.ndarray:

@@ -105,7 +105,7 @@ def test_a_span_of_another_tools_log_says_why_it_cannot_be_merged(command, tmp_p
 
 
 def test_check_gates_a_job_on_warnings_and_errors(command, run_dir, tmp_path):
-    assert json.loads(command("check", run_dir, "--json")) == {"findings": []}
+    assert json.loads(command("check", run_dir, "--json"))["findings"] == []
     (tmp_path / "metrics.csv").write_text("step,loss\n1,2.0\n2,nan\n")
     (finding,) = json.loads(command("check", tmp_path, "--json", status=1))["findings"]
     assert finding.pop("message") in " ".join(command("check", tmp_path, status=1).split())

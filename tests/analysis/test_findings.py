@@ -436,6 +436,7 @@ def test_speed_is_that_of_training_whether_or_not_it_has_a_phase(phase, slows):
 def test_a_resume_is_noted_and_is_no_alarm(tmp_path):
     tally, saved = tt.Tally(tmp_path, sinks=[]), {}
     for step in (10, 20, 30):
+        tally.loss("loss", 1 / step, weight=1)
         tally.flush(step)
         saved[step] = tally.state_dict()
     tally = tt.Tally(tmp_path, sinks=[])

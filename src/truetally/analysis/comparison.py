@@ -1,17 +1,18 @@
 """Two runs side by side: where they part, how far apart they end, and which is faster."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from truetally.analysis.checks import findings_in
-from truetally.analysis.curves import Curve, Curves, Floats, Ints
+from truetally.analysis.curves import Curve, Curves, Ints
 from truetally.analysis.finding import Finding
-from truetally.analysis.pace import Pace, is_of_the_machine, paces
+from truetally.analysis.noise import Floats, noise
+from truetally.analysis.pace import Pace, paces
 from truetally.analysis.summary import Record, best_of, in_reading_order
 from truetally.errors import InputError
+from truetally.keys import Role
 from truetally.runlog import Run
 from truetally.states.score import Paired, Score
 
@@ -19,7 +20,8 @@ ROUNDING = 1e-12  # how far the same data, split in another way, may move a figu
 
 _FEWEST_POINTS = 8
 _STANDARD_ERRORS = 3
-_MINOR = re.compile(r"best_|^run/|^guard/")
+_PAIRED_STANDARD_ERRORS = 2  # fewer than for curves, as problems are independent
+_MOST_INDEPENDENT = 16  # neighbouring gaps are alike, so a long run earns no more trust
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,11 @@ class PairedScore:
     def beyond_noise(self) -> bool | None:
         """Whether the difference is over two standard errors, if there are problems enough."""
         difference, stderr, problems = self.paired
-        return abs(difference) > 2 * stderr if problems >= _FEWEST_POINTS else None
+        return (
+            abs(difference) > _PAIRED_STANDARD_ERRORS * stderr
+            if problems >= _FEWEST_POINTS
+            else None
+        )
 
 
 @dataclass(frozen=True)
@@ -144,7 +150,8 @@ def comparison_of(a: Curves, b: Curves, tolerance: float, keys: Sequence[str] | 
 
 
 def _is_beside_the_point(curves: Curves, key: str) -> bool:
-    return _MINOR.search(key) is not None or is_of_the_machine(curves, key)
+    role = curves.roles[key]
+    return role is Role.GUARD or role.is_of_the_machine or curves.roles.is_summary(key)
 
 
 def _shared(a: Curve, b: Curve) -> tuple[Ints, Ints, Ints]:
@@ -195,9 +202,8 @@ def _beyond_noise(x: Floats, y: Floats) -> bool | None:
         return None
     part = max(_FEWEST_POINTS // 2, len(x) // 4)
     gaps = (y - x)[-part:]
-    # Neighbouring gaps are not independent, so a long run earns no more trust than a short one.
-    error = gaps.std(ddof=1) / np.sqrt(min(part, 16))
-    jitter = np.mean([np.diff(values[-part - 1 :]).std() for values in (x, y)]) / np.sqrt(2)
+    error = gaps.std(ddof=1) / np.sqrt(min(part, _MOST_INDEPENDENT))
+    jitter = (noise(x[-2 * part :]) + noise(y[-2 * part :])) / 2
     least = max(_STANDARD_ERRORS * error, jitter / 2, ROUNDING * np.abs(x[-part:]).max())
     return bool(abs(gaps.mean()) > least)
 

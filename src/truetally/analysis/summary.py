@@ -1,24 +1,18 @@
 """Each key's last, best and whole-run figure, as `show` prints them and the page lists them."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from truetally.analysis.curves import NUMERICS, Curve, Curves, is_held_out, is_loss, noise
+from truetally.analysis.curves import Curve, Curves
+from truetally.analysis.noise import noise
+from truetally.keys import Role
 from truetally.sinks import console
 from truetally.sinks.console import format_figure
 
-_LOWER_IS_BETTER = re.compile(r"(^|[/_])(ppl|perplexity|bits|bp[bc]|[wct]er|error|r?mse|mae)$")
-_SCORE = re.compile(
-    r"(^|[/_ ])(bleu|chrf|acc\d?|accuracy|accuracies|top-?\d+|f1|auc|auroc|mcc|precision|recall|"
-    r"m?ap[\d-]*|m?iou|dice|psnr|reward|score|exact_match|rouge\w*|(pass|mean)@\d+)"
-    r"(\([a-z]\)|/mean)?$|test_score/",
-    re.IGNORECASE,
-)
-_RATE = re.compile(r"(^|[/_])(per_s|mfu|wps|ups|tps|tflops|per_second|throughput)$")
+_MOST_RATES = 6  # more tell one story, and would bury the rest
 _MAIN_RATES = ("tokens", "samples", "steps", "flops", "skipped")
-_SPIKE_NOISES = 8
+_SPIKE_NOISES = 18  # twice what a finding takes, as a column has many values to choose from
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _ASCII_BLOCKS = "_.,-=+*#"
 
@@ -29,26 +23,14 @@ class Record:
     step: int
 
 
-def is_score(curves: Curves, key: str) -> bool:
-    """Say whether a key measures how good the model is, so that higher is better."""
-    scored = any(f"{key}/{reading}" in curves for reading in ("stderr", "mcc", "average_precision"))
-    is_reward = curves.reward is not None and key == curves.reward.key
-    return scored or is_reward or (_SCORE.search(key) is not None and not is_loss(key))
-
-
 def best_of(curves: Curves, key: str) -> Record | None:
-    """Return a key's best figure, if its name says which way is better."""
-    curve = curves[key]
-    # A policy's loss has no best, and the error of an AUROC is only a bound.
-    if is_loss(key):
-        lower = curves.reward is None or is_held_out(key)
-    else:
-        lower = _LOWER_IS_BETTER.search(key) is not None and curves.readings.get(key) != "error"
-    higher = is_score(curves, key) or _RATE.search(key)
-    if not len(curve.finite) or "best_" in key or not (lower or higher):
+    """Return a key's best figure, if its role says which way is better."""
+    curve, role = curves[key], curves.roles[key]
+    is_a_policys_loss = role.is_loss and curves.reward and not curves.roles.is_held_out(key)
+    if not len(curve.finite) or not role.better or is_a_policys_loss:
         return None
     values = np.where(np.isfinite(curve.values), curve.values, np.nan)
-    index = np.nanargmin(values) if lower else np.nanargmax(values)
+    index = np.nanargmin(values) if role.better == "lower" else np.nanargmax(values)
     return Record(curves.figure(key, index), curve.step(index))
 
 
@@ -61,22 +43,24 @@ def figure_text(value: float) -> str:
 
 def is_headline(curves: Curves, key: str) -> bool:
     """Say whether a key is shown unasked: not a layer's, the guard's, or a minor reading."""
-    if key.startswith((NUMERICS, "layers/", "guard/")):
+    roles = curves.roles
+    if roles[key].is_of_a_part:
         return False
     rate = key.removesuffix("/per_s")
-    if f"{rate}/per_s" in curves and sum(r == "per_s" for r in curves.readings.values()) > 6:
-        return rate in _MAIN_RATES  # so many rates tell one story, and would bury the rest
-    return key not in curves.readings or console.is_headline(curves.readings[key])
+    if f"{rate}/per_s" in curves and sum(roles.reading(k) == "per_s" for k in roles) > _MOST_RATES:
+        return rate in _MAIN_RATES
+    return (reading := roles.reading(key)) is None or console.is_headline(reading)
 
 
 def in_reading_order(curves: Curves) -> list[str]:
     """Return the keys: the reward or the losses, then the rest of training, then the summaries."""
-    leading = curves.training_loss if curves.reward is None else curves.reward
+    roles, leading = curves.roles, curves.reward or curves.training_loss
     main = None if leading is None else leading.key
 
-    def place(key: str) -> tuple[bool, int, bool]:
-        group = 1 if is_held_out(key) else 2 if key.startswith(("epoch/", "run/")) else 0
-        return key != main, 3 if key.startswith(NUMERICS) else group, not is_loss(key)
+    def place(key: str) -> tuple[bool, ...]:
+        is_held_out = roles.is_held_out(key)
+        is_late = not is_held_out and (roles.is_of_epochs(key) or roles.is_summary(key))
+        return key != main, roles[key] is Role.TENSOR, is_late, is_held_out, not roles[key].is_loss
 
     return sorted(curves, key=place)
 

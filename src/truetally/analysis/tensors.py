@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from truetally.analysis.curves import NUMERICS, Curves
+from truetally.analysis.curves import Curves
+from truetally.keys.names import NUMERICS
 from truetally.states.tensor_stats import TensorStats
 
 # Transformer Engine puts a recipe before the statistic, and may put the direction after it.

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from truetally.analysis import Finding
-from truetally.analysis.checks import findings_in, verdict
-from truetally.analysis.checks.judged import judged
+from truetally.analysis.checks import findings_in
+from truetally.analysis.checks.coverage import judged, keys_judged
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import SEVERITIES, listed
+from truetally.analysis.redaction import redacted
+from truetally.analysis.verdict import reservation, verdict
 from truetally.cli.runs import ALARM, add_run, describe, paragraph, read_runs, say, wrapped
 
 Judged = tuple[Curves, list[Finding]]
@@ -31,7 +33,9 @@ def run(args: argparse.Namespace) -> int:
         say(describe(curves.run), *wrapped(judged(curves)), "")
         for finding in findings:
             say(*paragraph(finding, curves.run), "")
-        say(f"{verdict(curves, findings)}.", *[""] * (len(runs) > 1))
+        say(
+            *wrapped(f"{verdict(curves, findings)}. {reservation(curves)}"), *[""] * (len(runs) > 1)
+        )
     if len(runs) > 1:
         names = [str(curves.run.source.name) for curves in alarmed]
         which = f": {listed(names, most=12)}" if names else ""
@@ -41,9 +45,16 @@ def run(args: argparse.Namespace) -> int:
 
 def _as_json(runs: Sequence[Judged]) -> dict[str, Any]:
     if len(runs) == 1:
-        return {"findings": [finding.to_dict() for finding in runs[0][1]]}
+        return {"findings": [finding.to_dict() for finding in runs[0][1]]} | _seen(*runs[0])
     named = [f.to_dict() | {"run": curves.run.source.name} for curves, found in runs for f in found]
     return {
         "findings": sorted(named, key=lambda finding: SEVERITIES.index(finding["severity"])),
         "runs": [curves.run.source.name for curves, _ in runs],
+        "verdicts": {curves.run.source.name: _seen(curves, found) for curves, found in runs},
     }
+
+
+def _seen(curves: Curves, findings: Sequence[Finding]) -> dict[str, Any]:
+    unused = curves.run.unused
+    lines = unused and {"count": unused.count, "line": unused.line, "text": redacted(unused.text)}
+    return {"verdict": verdict(curves, findings), "judged": keys_judged(curves), "unused": lines}

@@ -84,7 +84,7 @@ def _until(run: Run, stop: int | None) -> Run:
     if stop is None or not len(run) or Curves(run).steps[-1] <= stop:
         return run
     kept = run[: int((Curves(run).steps <= stop).sum())]
-    return Run(kept, source=run.source, units=run.units, keep_order=True)
+    return Run(kept, source=run.source, units=run.units, keep_order=True, roles=run.roles)
 
 
 def _lines(a: Curves, b: Curves, comparison: Comparison, args: argparse.Namespace) -> Iterator[str]:

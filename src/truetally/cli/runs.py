@@ -31,9 +31,9 @@ def add_run(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
 
 
 def add_key_names(parser: argparse.ArgumentParser) -> None:
-    for name in ("step", "loss"):
-        what = f"the key that holds the {name}, where another tool's log leaves that open"
-        parser.add_argument(f"--{name}", metavar="KEY", help=what)
+    add = parser.add_argument
+    add("--step", metavar="KEY", help="the step's key, where another tool's log leaves that open")
+    add("--loss", metavar="KEY", help="the key to judge as the training loss")
 
 
 def read_runs(path: str, args: argparse.Namespace, choice: str | None) -> list[Run]:

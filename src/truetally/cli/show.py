@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from truetally.analysis.checks import findings_in, verdict
+from truetally.analysis.checks import findings_in
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import counted
 from truetally.analysis.summary import (
@@ -20,6 +20,7 @@ from truetally.analysis.summary import (
     is_headline,
     sparkline,
 )
+from truetally.analysis.verdict import reservation, verdict
 from truetally.cli.runs import (
     add_run,
     aligned,
@@ -112,7 +113,8 @@ def _summary(curves: Curves, keys: Sequence[str], *, narrowed: bool) -> list[str
     if not reports.exact:
         lines.append("Values are as printed. Without their weights there are no whole-run figures.")
     findings = findings_in(curves)
-    return [*lines, verdict(curves, findings) + ("; see `truetally check`." if findings else ".")]
+    ending = verdict(curves, findings) + ("; see `truetally check`." if findings else ".")
+    return [*lines, f"{ending} {reservation(curves)}".rstrip()]
 
 
 def _figure(report: Report, key: str) -> str:

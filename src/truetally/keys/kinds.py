@@ -38,7 +38,7 @@ def role_of(key: str, recorded: Recorded) -> Role:
     """Return a key's role. A mean, a sum or a user's kind may be anything, so its name decides."""
     kind, reading = recorded
     guessed = names.guess(key)
-    if guessed in (Role.TENSOR, Role.LAYER, Role.GUARD):
+    if guessed.is_of_a_part:
         return guessed
     if reading != VALUE:
         if kind in ("timer", "elapsed"):

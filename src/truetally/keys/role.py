@@ -47,7 +47,7 @@ class Role(Enum):
 
     THROUGHPUT = "a rate that is steady while the machine is sound"
     RATE = "any other speed"
-    STEP_TIME = "the mean time of a step, which is steady while the machine is sound"
+    STEP_TIME = "the milliseconds of a step, as a mean that is steady while the machine is sound"
     DURATION = "the time of one step, or of the steps so far"
     TIMER = "the time of a part of a step"
     WAITING_TIMER = "the time of a part of a step in which a quick rank waits for a slow one"
@@ -80,6 +80,11 @@ class Role(Enum):
     def is_score(self) -> bool:
         """Whether it measures the model, and higher is better."""
         return self in (Role.SCORE, Role.ACCURACY, Role.PAIR_ACCURACY, Role.REWARD)
+
+    @property
+    def is_of_a_part(self) -> bool:
+        """Whether it is a layer's, a tensor's or the guard's, of which a run has very many."""
+        return self in (Role.TENSOR, Role.LAYER, Role.GUARD)
 
     @property
     def is_of_the_machine(self) -> bool:

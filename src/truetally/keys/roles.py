@@ -74,7 +74,7 @@ class Roles(Mapping[str, Role]):
         return [key for role in VALIDATION_LOSSES for key in self if self[key] is role]
 
     def is_held_out(self, key: str) -> bool:
-        """Say whether a key, or a phase with its closing `/`, is of validation or test data."""
+        """Say whether a key, which the run need not have, is of validation or test data."""
         role = self._roles.get(key, Role.OTHER)
         if role in VALIDATION_LOSSES or (role.is_loss and key in self._declared):
             return role in VALIDATION_LOSSES

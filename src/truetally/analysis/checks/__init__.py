@@ -1,13 +1,14 @@
 """Looks for what went wrong in a run. A new kind of finding is a function, and a row below."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from truetally.analysis.checks import (
     casts,
+    coverage,
     ending,
     gradients,
     guard,
@@ -22,7 +23,7 @@ from truetally.analysis.checks import (
     validation,
 )
 from truetally.analysis.curves import Curves
-from truetally.analysis.finding import SEVERITIES, Finding, counted
+from truetally.analysis.finding import SEVERITIES, Finding
 from truetally.runlog import Run
 
 CHECKS: tuple[Callable[[Curves], Iterable[Finding]], ...] = (
@@ -39,9 +40,8 @@ CHECKS: tuple[Callable[[Curves], Iterable[Finding]], ...] = (
     speed.straggler,
     casts.find,
     restarts.find,
+    coverage.find,
 )
-
-FEW_POINTS = 10
 
 
 def check(run: Run) -> list[Finding]:
@@ -68,19 +68,3 @@ def _counted_in(unit: str, finding: Finding) -> Finding:
     """Reword a finding for a log that counts epochs or rows."""
     evidence = re.sub(r"\bstep(?=s? \d)|(?<=\d )step(?=s?\b)", unit, finding.evidence)
     return replace(finding, evidence=evidence)
-
-
-def verdict(curves: Curves, findings: Sequence[Finding]) -> str:
-    """Sum the findings up in a few words, without calling a run healthy that shows too little."""
-    counts = {severity: sum(f.severity == severity for f in findings) for severity in SEVERITIES}
-    if alarms := [counted(counts[s], s) for s in ("error", "warning") if counts[s]]:
-        return " and ".join(alarms)
-    loss = curves.reward or next(iter(curves.losses_to_judge), None)
-    if not len(curves.run):
-        return "Nothing is logged yet"
-    if loss is None:
-        return "No problems found, but there is no training loss to judge"
-    if len(loss) < FEW_POINTS:
-        values = counted(len(loss), "reward value" if curves.reward else "loss value")
-        return f"No problems found, but too short to judge ({values})"
-    return "No problems found" + " so far" * any(f.kind == "unfinished" for f in findings)

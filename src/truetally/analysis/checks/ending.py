@@ -3,9 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from truetally.analysis.checks.nonfinite import GO_BACK
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import Finding, Severity, listed
+from truetally.analysis.redaction import redacted
 from truetally.runlog.run import Cause, Failure
 
 _TOLD: dict[Cause, tuple[str, str]] = {
@@ -39,7 +42,6 @@ _ECHO = re.compile(
 )
 _PLAIN_CAUSES = ("out-of-memory", "failed-write")
 _FROM_OUTSIDE = re.compile(r"KeyboardInterrupt|CANCELLED|TIME LIMIT|oom.kill")
-_LONGEST_QUOTE = 240
 
 
 def find(curves: Curves) -> Iterator[Finding]:
@@ -50,16 +52,19 @@ def find(curves: Curves) -> Iterator[Finding]:
     errors = [error for error in run.errors if error.step is not None or not len(run)]
     if last := [error for error in errors if (error.step or 0) >= reached]:
         yield _died(curves, last, reached)
-    elif run.planned_steps and not run.finished and len(run):
-        # The last steps of a whole run are seldom logged.
-        stride = logged - int(curves.steps[-2]) if len(run) > 1 else 1
-        if logged + max(1, stride) < run.planned_steps:
-            evidence = (
-                f"The log ends at step {logged:,} of the {run.planned_steps:,} that were planned, "
-                "and shows no error."
-            )
-            advice = "The run is still going, was stopped early, or was killed without a word."
-            yield Finding("unfinished", "step", logged, "info", evidence, advice)
+    elif len(run) and not run.finished and _is_short(curves, logged):
+        evidence = (
+            f"The log ends at step {logged:,} of the {run.planned_steps:,} that were planned, "
+            "and shows no error."
+        )
+        advice = "The run is still going, was stopped early, or was killed without a word."
+        yield Finding("unfinished", "step", logged, "info", evidence, advice)
+
+
+def _is_short(curves: Curves, reached: int) -> bool:
+    """The last steps of a whole run are seldom logged."""
+    stride = int(np.diff(curves.steps[-2:]).max(initial=1))
+    return reached + stride < (curves.run.planned_steps or 0)
 
 
 def first_cause(errors: Sequence[Failure]) -> Failure:
@@ -87,7 +92,8 @@ def _died(curves: Curves, errors: Sequence[Failure], reached: int) -> Finding:
         what, advice, severity = "was interrupted", "Resume from the last checkpoint.", "warning"
     elif "CANCELLED" in error.text and "DUE TO" not in error.text:
         what, advice = "was cancelled through Slurm", "Resume from the last checkpoint."
-    if run.finished:
+    # A script may say that it is complete on its way out.
+    if run.finished and not (error.cause == "killed" and _is_short(curves, reached)):
         when = "after training had finished"
         severity = "warning" if error.cause in ("failed-write", "out-of-memory") else "info"
     elif reached or len(run):
@@ -95,10 +101,8 @@ def _died(curves: Curves, errors: Sequence[Failure], reached: int) -> Finding:
         when = f"after {run.source.step_unit} {reached:,}{planned}, its last good one"
     else:
         when = "before its first logged step"
-    quote = error.text.strip()
-    quote = quote if len(quote) <= _LONGEST_QUOTE else f"{quote[:_LONGEST_QUOTE]}..."
     source = "" if error.rank is None else f", from rank {error.rank}"
-    evidence = f'The run {what} {when}. Line {error.line:,}{source}: "{quote}"'
+    evidence = f'The run {what} {when}. Line {error.line:,}{source}: "{redacted(error.text)}"'
     ranks = sorted({e.rank for e in errors if e.rank is not None and e.rank != error.rank})
     if ranks and error.rank is not None:
         others = listed([str(rank) for rank in ranks])

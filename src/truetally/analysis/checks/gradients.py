@@ -1,24 +1,23 @@
 """Gradient norms that are huge from first to last, which no single jump gives away."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from truetally.analysis.curves import NUMERICS, Curve, Curves, is_held_out
+from truetally.analysis.curves import Curve, Curves
 from truetally.analysis.finding import Finding, shown
+from truetally.keys import Role
 
-GRADIENT_NORM = re.compile(r"(^|/)(grad(ient)?[_ -]?norm|gnorm)$")
-
-_HUGE = 1000
+_HUGE = 1000  # sound runs lie between 0.1 and 100
 _HUGE_FOR_THE_LOSS = 100  # a loss that is a sum has gradients to match
-_FEWEST_POINTS = 5
+_THROUGHOUT = 0.8  # of the values, which leaves out a start that is rough
+_FEWEST_VALUES = 5
+_LAST = 3  # values, most of which must still be huge
 
 
 def norms(curves: Curves) -> list[Curve]:
     """Return the norms of the whole gradient: one, or one each for an actor and a critic."""
-    keys = [key for key in curves if GRADIENT_NORM.search(key) and not is_held_out(key)]
-    keys = [key for key in keys if not key.startswith((NUMERICS, "layers/"))]
+    keys = curves.roles.in_training(Role.GRADIENT_NORM)
     return [curves[key] for key in [key for key in keys if "/" not in key] or keys[:2]]
 
 
@@ -27,7 +26,7 @@ def find(curves: Curves) -> Iterator[Finding]:
     limit = max(_HUGE, _HUGE_FOR_THE_LOSS * float(sum(losses)))
     for norm in (curve.finite for curve in norms(curves)):
         huge = norm.values > limit
-        if len(norm) < _FEWEST_POINTS or huge.mean() < 0.8 or huge[-3:].sum() < 2:
+        if len(norm) < _FEWEST_VALUES or huge.mean() < _THROUGHOUT or not np.median(huge[-_LAST:]):
             continue
         evidence = (
             f"{norm.key} is huge throughout: its median is {shown(np.median(norm.values))}, and it "

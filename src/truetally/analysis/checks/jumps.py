@@ -1,204 +1,166 @@
-"""A training loss that goes up: a spike if it comes back, and divergence if it does not."""
+"""A training loss that goes up: which of its rises are faults, and which are by design."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from truetally.analysis.curves import (
-    Curve,
-    Curves,
-    Floats,
-    noise,
-    running_median,
-    stretches,
-    wander,
-)
-from truetally.analysis.finding import Finding, at_steps, listed, shown
+from truetally.analysis.checks import divergence, spikes
+from truetally.analysis.checks.losses import falling_losses, summed
+from truetally.analysis.checks.spikes import Rise
+from truetally.analysis.curves import Curve, Curves
+from truetally.analysis.finding import Finding, at_steps, shown
+from truetally.analysis.noise import noise
+from truetally.keys import Role
 
-_LEAST_SPIKE = 0.2  # of the level before it
-_LEAST_DIVERGENCE = 0.25
-_NOISES = 4
-_STEADY = 0.3  # a usual change from one value to the next, as a share
-_NEIGHBOURS = 50
-_MOST_FINDINGS = 5
-_MOST_CANDIDATES = 500
-# A penalty may grow while the rest falls, and two adversaries' losses go where they will.
-_FREE_TO_RISE = re.compile(
-    r"(^|[/_ .])(kld?|aux|z|reg|l2|commit\w*|vq|entropy|policy|pg|actor|critic|value|vf|q\w?|"
-    r"[dg]|gen|generator|disc?|discriminator|adv|gan|fake|real|fm|feat\w*)($|[/_ .\d])",
-    re.IGNORECASE,
-)
+_FEWEST_VALUES = 3
+_EXPLOSION = 100  # times its level: no sound adversary's loss or penalty grows so
+
+# Harder data or a warm restart may add this share of the level, and a fault usually adds more.
+_BY_DESIGN = 1.0
+_RESTART = 2  # times the learning rate before it
+_UNHARMED = 0.05  # the share by which validation may worsen, beyond its noise
+_UNHARMED_NOISES = 2
+
+# Two kinds of data in turn make two levels. A spike has a peak, and its height is by chance.
+_FEWEST_VISITS = 3
+_FLAT_TOP = 0.7  # the lowest value of a visit, as a share of its height
+_SAME_LEVEL = 0.25  # the share by which visits may differ
+
+_FEWEST_SWINGS = 20  # values
+_SWING_ENDS = (0.05, 0.95)  # quantiles
+_WILD = 8  # times; the noisiest small batches give about 4
+_WILD_LOG_NOISE = 0.5  # from one value to the next, which a trend has not
+_CLEAR_OF_ZERO = 0.5  # under it, batches that are nearly solved give any ratio
+_NO_TREND = (0.6, 4)  # the later level over the first
 
 
 def find(curves: Curves) -> Iterator[Finding]:
-    losses = [loss for loss in falling_losses(curves) if len(loss.finite) >= 3]
-    for loss in (loss.finite for loss in losses):
+    losses = [loss.finite for loss in falling_losses(curves)]
+    losses = [loss for loss in losses if len(loss) >= _FEWEST_VALUES]
+    if curves.reward is None and not falling_losses(curves):
+        yield from _explosions(curves)
+    for loss in losses:
         if not curves.training_losses:
             yield from _in_validation(loss)
-            continue
-        if divergence := _divergence(loss):
-            lost = len(losses) == 1 or _divergence(summed(losses)) is not None
-            yield divergence if lost else replace(divergence, severity="warning")
-            loss = loss.where(loss.steps < divergence.step)
-        # One wrongly ranked pair costs far more than a rightly ranked one.
-        if len(loss) >= 3 and not curves.is_pairwise:
-            yield from _spikes(loss, _spread(curves, loss), to_the_end=divergence is None)
+        elif swings := _swings(loss):
+            yield swings
+        else:
+            for finding in _in_training(curves, loss):
+                # A part may rise while the whole falls.
+                is_partial = finding.severity == "error" and len(losses) > 1
+                is_partial = is_partial and divergence.find(summed(losses)) is None
+                yield replace(finding, severity="warning") if is_partial else finding
 
 
-def falling_losses(curves: Curves) -> list[Curve]:
-    """Return the training losses that fall in a sound run. A policy's loss is none of them."""
-    if curves.reward is not None:
-        return []
-    losses = curves.losses_to_judge
-    if len(losses) == 1:
-        return losses
-    return [c for c in losses if not _FREE_TO_RISE.search(c.key.replace("cross_entropy", "ce"))]
-
-
-def summed(parts: list[Curve]) -> Curve:
-    """Return the sum of a loss's parts, at the steps of the first."""
-    first, *rest = (part.finite for part in parts)
-    others = (np.interp(first.steps, part.steps, part.values) for part in rest if len(part))
-    key = f"the sum of {listed([part.key for part in parts])}" if rest else first.key
-    return Curve(key, first.windows, first.steps, sum(others, first.values), first.undefined)
-
-
-def negligible(loss: Curve) -> float:
-    """Return a change too small to matter: near zero, a loss doubles by rounding or by chance."""
-    return max(min(0.1 * abs(float(np.median(loss.values[:3]))), 0.25), 10 * loss.resolution)
-
-
-def _divergence(loss: Curve) -> Finding | None:
-    values = loss.values
-    level = running_median(values, 5)
-    lowest = int(np.argmin(level[:-2]))
-    best, end = level[lowest], np.median(values[-5:])
-    # The lowest of many noisy values is lower than the level that they scatter around.
-    before = values[max(0, lowest - _NEIGHBOURS) : lowest + 1]
-    scatter = noise(before if len(before) >= 8 else values[-_NEIGHBOURS:])
-    scatter = max(scatter, 1.25 * wander(values[: lowest + 1]) * (lowest >= _NEIGHBOURS))
-    least = _LEAST_DIVERGENCE if len(before) >= 8 or len(values) >= 20 else 1.0
-    # A loss that has exploded scatters as widely as it has risen.
-    margin = max(least * abs(best), negligible(loss), min(2 * scatter, 4 * abs(best) + 1))
-    if not end - best > margin or values[-3:].min() - best <= margin / 2:
-        return None
-    band = min(margin / 2, max(0.15 * abs(best), negligible(loss), 2 * noise(before)))
-    calm = np.flatnonzero(level - best <= band)[-1]
-    onset = calm + int(np.argmax(values[calm:] - best > band))
-    peak = onset + int(np.argmax(values[onset:]))
-    evidence = (
-        f"{loss.key} rises from step {loss.step(onset):,} on and does not come back: it was about "
-        f"{shown(best)} at step {loss.step(lowest):,}, reaches {shown(values[peak])} at step "
-        f"{loss.step(peak):,} and ends at {shown(values[-1])}."
-    )
-    advice = (
-        "Go back to a checkpoint before it, with a lower learning rate, a longer warm-up or "
-        "gradient clipping."
-    )
-    return Finding("divergence", loss.key, loss.step(onset), "error", evidence, advice)
+def _in_training(curves: Curves, loss: Curve) -> Iterator[Finding]:
+    rises, lost = spikes.rises(curves, loss), divergence.find(loss)
+    visits = _visits(loss, rises)
+    if visits:
+        yield _two_levels(loss, visits)
+    sound = [rise for rise in rises if rise in visits or _is_by_design(curves, loss, rise)]
+    if lost and not any(rise.stop == len(loss) for rise in sound):
+        yield lost
+        rises = [r for r in rises if r.stop < len(loss) and loss.step(r.stop) < lost.step]
+    # One wrongly ranked pair costs far more than a rightly ranked one.
+    if not curves.is_pairwise:
+        yield from spikes.told(loss, [rise for rise in rises if rise not in sound])
 
 
 def _in_validation(loss: Curve) -> Iterator[Finding]:
-    if divergence := _divergence(loss):
-        evidence = f"{divergence.evidence} With no training loss, it may also be overfitting."
-        yield replace(divergence, severity="warning", evidence=evidence)
+    if lost := divergence.find(loss):
+        evidence = f"{lost.evidence} With no training loss, it may also be overfitting."
+        yield replace(lost, severity="warning", evidence=evidence)
 
 
-def _spread(curves: Curves, loss: Curve) -> Floats:
-    """Return how much more each value scatters than most, for being the mean of less data."""
-    weights = curves.first(f"{loss.key}/weight")
-    if weights is None or not len(weights.finite):
-        return np.ones(len(loss))
-    weight = np.interp(loss.windows, weights.finite.windows, weights.finite.values)
-    spread: Floats = np.fmax(1, np.sqrt(np.median(weight) / weight))
-    return spread
+def _explosions(curves: Curves) -> Iterator[Finding]:
+    """Losses that are free to rise are not free to explode."""
+    for loss in (curve.finite for curve in curves.training_losses):
+        is_huge = len(loss) >= _FEWEST_VALUES and loss.values[-1] > _EXPLOSION
+        if (
+            is_huge
+            and loss.values[-1] > _EXPLOSION * loss.start
+            and (lost := divergence.find(loss))
+        ):
+            yield replace(lost, severity="warning")
 
 
-class _Rise(NamedTuple):
-    """Where a loss leaves its level, where it is highest, and where it is back."""
+def _is_by_design(curves: Curves, loss: Curve, rise: Rise) -> bool:
+    """Say whether a modest rise is a warm restart's, or one of harder data.
 
-    start: int
-    peak: int
-    stop: int
-    level: float
-
-
-def _spikes(loss: Curve, spread: Floats, *, to_the_end: bool) -> Iterator[Finding]:
-    values = loss.values
-    level = running_median(values, 9, trailing=True)
-    # On a falling curve the median lags, and would hide a spike under the slope.
-    level = np.minimum(level, np.maximum(running_median(values, 3, trailing=True), level / 2))
-    least = np.maximum(_LEAST_SPIKE * np.abs(level), negligible(loss))
-    least[:5] = np.maximum(least[:5], np.abs(level[:5]))
-    excess = values - level
-    candidates = [start for start, _ in stretches(excess > least)]
-    candidates.sort(key=lambda start: -excess[start : start + 3].max())
-    spikes, free_from = [], 0
-    for start in sorted(candidates[:_MOST_CANDIDATES]):
-        if start < free_from:
-            continue
-        back = np.flatnonzero(values[start:] - level[start] <= least[start] / 2)
-        stop = start + int(back[0]) if len(back) else len(values)
-        peak = start + int(np.argmax(values[start : min(stop, start + _NEIGHBOURS)]))
-        rise = _Rise(start, peak, stop, level[start])
-        is_over = to_the_end or stop < len(values)
-        is_excused = _is_hard_batch(loss, rise) or _is_hump(values, rise)
-        if is_over and not is_excused and _is_above_noise(loss, rise, spread[peak]):
-            spikes.append(rise)
-            free_from = stop
-    highest = sorted(spikes, key=lambda spike: spike.level - values[spike.peak])
-    for rank, (start, peak, stop, _) in enumerate(highest[:_MOST_FINDINGS], start=1):
-        ending = (
-            f"is back by step {loss.step(stop):,}" if stop < len(values) else "has not come back"
-        )
-        evidence = (
-            f"{loss.key} jumps at step {loss.step(start):,}, from about {shown(level[start])} to "
-            f"{shown(values[peak])}, and {ending}."
-        )
-        if rank == _MOST_FINDINGS and (rest := sorted(highest[rank:])):
-            evidence += f" There are smaller spikes {at_steps([loss.step(s.start) for s in rest])}."
-        advice = "Look at the data there. If spikes recur, lower the learning rate or clip harder."
-        yield Finding("spike", loss.key, loss.step(start), "warning", evidence, advice)
-
-
-def _is_hard_batch(loss: Curve, rise: _Rise) -> bool:
-    """Near zero, a few hard examples are all that is left of a loss, and a batch has one or none.
-
-    A steady curve is not of that sort: each of its values is the mean of many.
+    Detectors turn their augmentation off for the last epochs, and validation does not feel it.
     """
-    values, least = loss.values, negligible(loss)
-    is_brief = rise.stop - rise.start < 4 and values[rise.peak] < 2 * np.median(values[:3])
-    latest = values[max(0, rise.start - _NEIGHBOURS // 2) : rise.start]
-    is_steady = len(latest) >= 8 and latest.min() > least / 25 and noise(np.log(latest)) < _STEADY
-    return bool(abs(rise.level) < 2 * least and is_brief and not is_steady)
-
-
-def _is_hump(values: Floats, rise: _Rise) -> bool:
-    """A modest rise that came by degrees is no spike. A warm-up makes such."""
-    start, peak, _, level = rise
-    steepest = np.diff(values[max(0, start - 1) : peak + 1]).max(initial=0)
-    return bool(steepest < _LEAST_SPIKE * abs(level) and values[peak] - level < abs(level) / 2)
-
-
-def _is_above_noise(loss: Curve, rise: _Rise, spread: float) -> bool:
-    values, (start, peak, stop, level) = loss.values, rise
-    before, after = values[max(0, start - _NEIGHBOURS) : start], values[stop : stop + _NEIGHBOURS]
-    if not values[peak] - level > _NOISES * (scatter := noise(before)):
+    start, _, stop, level = rise
+    if not start or loss.values[start:stop].max() - level > _BY_DESIGN * abs(level):
         return False
-    around = np.concatenate([before, after])
-    scatter = max(scatter, noise(after[: _NEIGHBOURS // 4]), noise(after), wander(around))
-    # The turmoil that a large spike sets off must not excuse it.
-    if start >= 20 and values[peak] > 1.5 * level > 3 * negligible(loss):
-        scatter, around = min(scatter, 3 * wander(before)), before
-    # A hard batch leaves no trace in the next value, and the longer the run, the harder the worst.
-    rises = values[start:stop] - level
-    is_blip = np.sum(rises > 2 * scatter) == 1 and rises.max() < 1.5 * abs(level)
-    noises = _NOISES + is_blip * 1.5 * max(0, np.log10(len(values) / 10))
-    if not values[peak] - level > noises * scatter * spread:
+    since, until = loss.step(start - 1), loss.step(stop - 1)
+    if (rate := curves.in_training(Role.LEARNING_RATE)) is not None:
+        old, new = np.interp([since, loss.step(start)], rate.steps, rate.values)
+        # A schedule starts again at a rate that it has had before.
+        if _RESTART * old < new <= _RESTART * rate.values[rate.steps <= since].max(initial=0):
+            return True
+    held_out = [*curves.validation_losses, *curves.validation_scores][:1]
+    is_lasting = stop - start > 1 or stop == len(loss)
+    return is_lasting and any(_is_unharmed(curves, c.finite, since, until) for c in held_out)
+
+
+def _is_unharmed(curves: Curves, valid: Curve, since: int, until: int) -> bool:
+    values = valid.values if curves.roles[valid.key].better == "lower" else -valid.values
+    before = values[valid.steps <= since]
+    during = values[(valid.steps > since) & (valid.steps <= until)]
+    if len(before) < _FEWEST_VALUES or not len(during):
         return False
-    # Where a loss often halves and doubles, its noise is a factor.
-    is_positive = level > 0 and len(around) and around.min() > 0
-    return not is_positive or bool(np.log(values[peak] / level) > 2 * noise(np.log(around)))
+    level = np.median(before[-_FEWEST_VALUES:])
+    allowed = _UNHARMED * abs(level) + _UNHARMED_NOISES * noise(before[len(before) // 2 :])
+    return bool(during.max() <= level + allowed)
+
+
+def _visits(loss: Curve, rises: Sequence[Rise]) -> list[Rise]:
+    """Return the rises that are stays at one upper level, if there are enough to be a pattern."""
+
+    def top(rise: Rise) -> float:
+        return float(np.median(loss.values[rise.start : rise.stop]))
+
+    def is_flat(rise: Rise) -> bool:
+        # The first and the last window may hold some of each kind of data.
+        excess = loss.values[rise.start : rise.stop] - rise.level
+        return len(excess) >= _FEWEST_VALUES and excess[1:-1].min() >= _FLAT_TOP * excess.max()
+
+    over = [rise for rise in rises if rise.stop < len(loss) and is_flat(rise)]
+    if not over:
+        return []
+    usual, longest = np.median([top(rise) for rise in over]), max(r.stop - r.start for r in over)
+    # The log may end within a visit, but not long after it should have been over.
+    last = [r for r in rises if r.stop == len(loss) and r.stop - r.start <= 2 * longest]
+    alike = [rise for rise in over + last if abs(top(rise) - usual) <= _SAME_LEVEL * abs(usual)]
+    return alike if len(alike) >= _FEWEST_VISITS else []
+
+
+def _two_levels(loss: Curve, visits: Sequence[Rise]) -> Finding:
+    last = visits[-1]
+    evidence = (
+        f"{loss.key} has two levels: it goes up to about {shown(loss.values[last.peak])} "
+        f"{at_steps([loss.step(visit.start) for visit in visits])}, stays for a while, and is "
+        f"about {shown(last.level)} in between."
+    )
+    advice = "Two kinds of data in turn do this. If they should be mixed, look at the shuffling."
+    return Finding("spike", loss.key, loss.step(visits[0].start), "info", evidence, advice)
+
+
+def _swings(loss: Curve) -> Finding | None:
+    """A loss so wild that no single jump stands out, and which gets nowhere."""
+    half = len(loss) // 2
+    first, later = loss.values[:half], loss.values[half:]
+    if len(loss) < _FEWEST_SWINGS or loss.values.min() <= 0:
+        return None
+    low, high = np.quantile(later, _SWING_ENDS)
+    is_wild = low > _CLEAR_OF_ZERO and high > _WILD * low and noise(np.log(later)) > _WILD_LOG_NOISE
+    if not is_wild or not _NO_TREND[0] < low / np.quantile(first, _SWING_ENDS[0]) < _NO_TREND[1]:
+        return None
+    onset = int(np.argmax(loss.values > np.sqrt(low * high)))
+    evidence = (
+        f"{loss.key} swings between {shown(loss.values[onset:].min())} and "
+        f"{shown(loss.values[onset:].max())} from step {loss.step(onset):,} on, and does not fall."
+    )
+    advice = "Try a lower learning rate, gradient clipping or larger batches; look for outliers."
+    return Finding("unstable", loss.key, loss.step(onset), "warning", evidence, advice)

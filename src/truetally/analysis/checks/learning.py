@@ -1,26 +1,53 @@
 """A model that does not learn, or has stopped learning."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from truetally.analysis.checks.jumps import falling_losses, negligible
-from truetally.analysis.curves import (
-    Curve,
-    Curves,
-    has_risen,
-    noise,
-    running_median,
-    standard_errors_apart,
-    stretches,
-)
-from truetally.analysis.finding import Finding, counted, shown
+from truetally.analysis.checks.losses import falling_losses, negligible
+from truetally.analysis.curves import Curve, Curves, stretches
+from truetally.analysis.finding import Finding, Severity, counted, shown
+from truetally.analysis.noise import noise, rise, running_median, standard_error
+from truetally.keys import Role
 from truetally.states import Undefined
 
-_FROZEN_WINDOWS, _ZERO_WINDOWS = 10, 3
-_MODEST_FALL = 0.08
-_PLATEAU_POINTS = 40
+# Numbers of values.
+_FROZEN = 10  # equal ones, which rounding alone seldom gives
+_LOST = 3  # that are exactly 0, or Undefined, at the end
+_FEWEST_EPOCHS, _FEWEST_VALUES = 10, 20
+_FEWEST_AT_CHANCE = 5
+_FEWEST_ON_A_PLATEAU = 40
+_LEVEL = 9
+_FEWEST_STEPS = 40  # a warm-up may take as many, and teach nothing
+_LAST_DECIMALS = 20  # a drop by more is no rounded loss that comes to rest
+
+_SURE = 2.25  # standard errors; low, since to miss a fall here raises a false alarm
+_NOISES = 4.5  # by which one value stands out
+_EARLY = 0.1  # of the run
+_OPENINGS = (5, 2, 10, 25, 100)  # fine-tuning may gain within any such fraction of the run
+
+# Changes, as shares of the loss.
+_NO_CHANGE = 0.01
+_MODEST_FALL = 0.05  # as much as a sound fine-tuning may gain
+_SMALL_FALL = 0.2  # about what the biases alone learn
+_STEADY = 0.02  # the noise under which "no change" can be told at all
 _PLATEAU_BAND = 0.03
+_WELL_ABOVE_ZERO = 0.3  # of its start; a loss that rests below has done its work
+
+# A plateau may lie at some ln K by luck, so without an accuracy to agree, K must be a usual one.
+_USUAL_CLASSES = (2, 3, 4, 5, 10, 100, 1000)
+_AT_CHANCE, _NEAR_CHANCE = 0.003, 0.015  # without an accuracy, and with one
+_LUCKY = 1.3  # times the accuracy of guessing
+
+_NOT_LEARNING = (
+    "See whether the learning rate is above zero, the parameters are in the optimizer and the "
+    "labels match the inputs."
+)
+_IGNORES_INPUTS = (
+    "The model may be ignoring its inputs. Try a lower learning rate, and see whether the labels "
+    "match the inputs."
+)
 
 
 def stuck(curves: Curves) -> Iterator[Finding]:
@@ -35,15 +62,18 @@ def _stuck(curves: Curves, loss: Curve) -> Finding | None:
     if found := _valueless(curves, loss) or _frozen(finite) or _without_a_rate(curves, finite):
         return found
     # DPO's loss can stay near ln 2 while more and more pairs are ranked rightly.
-    for name in ("rewards/accuracies", "rewards/margins"):
-        if (gain := curves.in_training(name)) is not None and has_risen(gain):
-            return None
-    return _flat(curves, finite) or _plateau(finite)
+    gains = (curves.in_training(role) for role in (Role.PAIR_ACCURACY, Role.MARGIN))
+    if not len(finite) or any(gain.has_risen for gain in gains if gain):
+        return None
+    flat = _flat(curves, finite)
+    if flat and flat.is_alarm:
+        return flat
+    return _at_chance(curves, finite) or flat or _stalled(curves, finite) or _plateau(finite)
 
 
 def _valueless(curves: Curves, loss: Curve) -> Finding | None:
     start, stop = [(0, 0), *stretches(loss.undefined)][-1]
-    if stop < len(loss) or stop - start < 3:
+    if stop < len(loss) or stop - start < _LOST:
         return None
     value = curves.figure(loss.key, start)
     reason = value.reason if isinstance(value, Undefined) else ""
@@ -54,18 +84,15 @@ def _valueless(curves: Curves, loss: Curve) -> Finding | None:
 
 def _frozen(loss: Curve) -> Finding | None:
     values = loss.values
-    for start, last in stretches(np.diff(values) == 0):
-        lasts = last == len(loss) - 1
-        fewest = _ZERO_WINDOWS if lasts and start and values[start] == 0 else _FROZEN_WINDOWS
-        if last - start + 1 < fewest:
+    for start, last in stretches(np.diff(values) == 0, _LOST - 1):
+        lasts, is_long = last == len(loss) - 1, last - start + 1 >= _FROZEN
+        if not (is_long or (lasts and start and values[start] == 0)):
             continue
-        # A rounded loss also comes to rest, but by small steps.
-        gap = np.median(np.abs(values[max(0, start - 9) : start] - values[start])) if start else 0
-        if not start:
-            abrupt = lasts
-        else:
-            rests = lasts and last - start + 1 >= _FROZEN_WINDOWS
-            abrupt = gap > negligible(loss) or (rests and gap > 20 * loss.resolution > 0)
+        abrupt = lasts
+        if start:  # a rounded loss also comes to rest, but by small steps
+            gap = np.median(np.abs(values[max(0, start - _LEVEL) : start] - values[start]))
+            rests = lasts and is_long and gap > _LAST_DECIMALS * loss.resolution > 0
+            abrupt = gap > negligible(loss) or rests
         if abrupt:
             evidence = (
                 f"{loss.key} is exactly {shown(values[start])} from step {loss.step(start):,} to "
@@ -82,14 +109,14 @@ def _frozen(loss: Curve) -> Finding | None:
 
 def _without_a_rate(curves: Curves, loss: Curve) -> Finding | None:
     """A rate or a gradient of 0 throughout. If the loss falls even so, it was only rounded."""
-    causes = curves.in_training("lr", "learning_rate"), curves.in_training("grad_norm")
+    causes = curves.in_training(Role.LEARNING_RATE), curves.in_training(Role.GRADIENT_NORM)
     rate, part = next((c for c in causes if c and not c.values.any()), None), len(loss) // 3
-    if rate is None or part < 3:
+    if rate is None or part < _LOST:
         return None
-    begin, end = loss.values[:part], loss.values[-part:]
-    if begin.mean() - end.mean() > 2.5 * noise(loss.values) / np.sqrt(part):
+    if -rise(loss.values, slice(part), slice(-part, None)) > _NOISES:
         return None
-    evidence = f"{rate.key} is 0 at every step, and {loss.key} stays at about {shown(end.mean())}."
+    end = loss.values[-part:].mean()
+    evidence = f"{rate.key} is 0 at every step, and {loss.key} stays at about {shown(end)}."
     advice = (
         "Look at the learning rate and its schedule."
         if rate is causes[0]
@@ -98,58 +125,126 @@ def _without_a_rate(curves: Curves, loss: Curve) -> Finding | None:
     return Finding("stuck", loss.key, loss.step(0), "warning", evidence, advice)
 
 
+def _is_whole_and_long(curves: Curves, loss: Curve) -> bool:
+    """Say whether a log shows training from its start, and for long enough to expect a fall."""
+    if loss.steps[0] > _EARLY * loss.steps[-1]:
+        return False
+    if curves.run.source.step_unit == "epoch":
+        return len(loss) >= _FEWEST_EPOCHS
+    return len(loss) >= _FEWEST_VALUES and loss.steps[-1] >= _FEWEST_STEPS
+
+
+def _fall(loss: Curve, first: slice, second: slice) -> tuple[float, float]:
+    """Return the least and the most that a loss may have fallen, as shares of where it ends."""
+    begin, end = loss.values[first].mean(), loss.values[second].mean()
+    doubt = _SURE * standard_error(loss.values, first, second)
+    return (begin - end - doubt) / abs(end), (begin - end + doubt) / abs(end)
+
+
 def _flat(curves: Curves, loss: Curve) -> Finding | None:
     """A loss that has not moved since the start of training."""
-    values, part = loss.values, max(5, len(loss) // 5)
-    by_epoch = curves.run.source.step_unit == "epoch"
-    too_short = len(loss) < 10 if by_epoch else len(loss) < 20 or loss.steps[-1] < 40
-    if too_short or loss.steps[0] > loss.steps[-1] / 10:
+    if not _is_whole_and_long(curves, loss):
         return None
-    begin, end = np.median(values[:part]), np.median(values[-part:])
-    scatter = noise(values)
-    chance = 2 * scatter / np.sqrt(part)
-    if abs(begin - end) > max(min(chance, 0.05 * abs(end)), 0.005 * abs(end)):
+    values, part = loss.values, max(_FEWEST_AT_CHANCE, len(loss) // 5)
+    begin, end, scatter = np.median(values[:part]), np.median(values[-part:]), noise(values)
+    chance = min(_NOISES * scatter / math.sqrt(part), _MODEST_FALL * abs(end))
+    if abs(begin - end) > max(chance, _NO_CHANGE / 2 * abs(end)):
         return None
-    if values[:3].max() - end > max(2 * scatter, 0.01 * abs(end)):  # it learned at once
-        return None
-    # Fine-tuning may gain its little early on, or slowly throughout.
-    heads = np.maximum(3, len(loss) // np.array([5, 2, 10, 25, 100]))
-    falls = np.array([values[:head].mean() - values[-max(head, part) :].mean() for head in heads])
-    errors = values.std() * np.sqrt(1 / heads + 1 / np.maximum(heads, part))
-    if (falls > np.maximum(2.25 * errors, 0.01 * abs(end))).any():
-        return None
+    if values[:_LOST].max() - end > max(_NOISES * scatter, _NO_CHANGE * abs(end)):
+        return None  # it learned at once
+    most = []
+    for head in (max(_LOST, len(loss) // fraction) for fraction in _OPENINGS):
+        low, high = _fall(loss, slice(head), slice(-max(head, part), None))
+        if low > 0 and (low + high) / 2 > _NO_CHANGE:
+            return None
+        most.append(high)
     # Through heavy noise, a modest fall cannot be told from none.
-    is_sure = falls[0] + 2 * errors[0] < _MODEST_FALL * abs(end)
+    severity: Severity = "warning" if most[0] < _MODEST_FALL else "info"
     evidence = (
         f"{loss.key} has not fallen in {counted(loss.step(-1), 'step')}: it starts at about "
         f"{shown(begin)} and ends at about {shown(end)}."
     )
-    advice = (
-        "See whether the learning rate is above zero, the parameters are in the optimizer and "
-        "the labels match the inputs."
+    return Finding("stuck", loss.key, loss.step(0), severity, evidence, _NOT_LEARNING)
+
+
+def _arrival(loss: Curve, end: float, band: float) -> int:
+    """Return the index from which a loss's level stays within a band about its end."""
+    away = np.flatnonzero(np.abs(running_median(loss.values, _LOST) - end) > band)
+    return int(away[-1]) + 1 if len(away) else 0
+
+
+def _at_chance(curves: Curves, loss: Curve) -> Finding | None:
+    """A cross-entropy of ln K is that of giving each of K classes the same probability."""
+    later = loss.values[len(loss) // 2 :]
+    end, scatter = float(np.median(later)), noise(later)
+    is_short = loss.step(-1) < _FEWEST_STEPS and curves.run.source.step_unit != "epoch"
+    if len(loss) < _FEWEST_AT_CHANCE or is_short or not 0 < end < math.log(2 * _USUAL_CLASSES[-1]):
+        return None
+    classes = max(2, round(math.exp(end)))
+    held_out = (c for c in curves.validation_scores if curves.roles[c.key] is Role.ACCURACY)
+    accuracy = curves.in_training(Role.ACCURACY) or next(held_out, None)
+    tolerance, also = _AT_CHANCE * (classes in _USUAL_CLASSES), ""
+    if accuracy is not None:
+        right = np.median(accuracy.values[len(accuracy) // 2 :])
+        share = right / 100 if accuracy.values.max() > 1 else right
+        tolerance = _NEAR_CHANCE * (1 / _LUCKY < share * classes < _LUCKY)
+        also = f", and {accuracy.key} at about {shown(right)}"
+    start = _arrival(loss, end, max(_NEAR_CHANCE * end, _NOISES * scatter))
+    rest = len(loss) - start
+    if abs(end - math.log(classes)) >= tolerance * end or scatter > _STEADY * end:
+        return None
+    if rest < max(_FEWEST_AT_CHANCE, len(later)):
+        return None
+    if _fall(loss, slice(start, start + rest // 2), slice(-(rest // 2), None))[0] > _AT_CHANCE:
+        return None  # it is only passing through
+    evidence = (
+        f"{loss.key} has stayed at about {shown(end)} since step {loss.step(start):,}{also}. That "
+        f"is ln {classes:,}, the loss of guessing among {classes:,} classes."
     )
-    return Finding(
-        "stuck", loss.key, loss.step(0), "warning" if is_sure else "info", evidence, advice
+    return Finding("stuck", loss.key, loss.step(start), "warning", evidence, _IGNORES_INPUTS)
+
+
+def _stalled(curves: Curves, loss: Curve) -> Finding | None:
+    """A loss that fell a little at the very start, and surely not at all since."""
+    if not _is_whole_and_long(curves, loss) or len(loss) < _FEWEST_VALUES:
+        return None
+    early, part = math.ceil(_EARLY * len(loss)), len(loss) // 4
+    begin, end = loss.values[:_LOST].max(), float(np.median(loss.values[-part:]))
+    scatter = noise(loss.values[early:])
+    if not 0 < begin - end < _SMALL_FALL * begin or scatter > _STEADY * end:
+        return None
+    low, high = _fall(loss, slice(early, early + part), slice(-part, None))
+    start = _arrival(loss, end, max(_NO_CHANGE * end, _NOISES * scatter))
+    if start > 2 * early or high > _NO_CHANGE or low > _AT_CHANCE:
+        return None
+    if any(score.has_risen for score in curves.validation_scores[:1]):
+        return None
+    evidence = (
+        f"{loss.key} fell by {1 - end / begin:.0%} by step {loss.step(start):,}, from "
+        f"{shown(begin)} to about {shown(end)}, and not at all in the "
+        f"{counted(loss.step(-1) - loss.step(start), 'step')} since."
     )
+    return Finding("stuck", loss.key, loss.step(start), "warning", evidence, _IGNORES_INPUTS)
 
 
 def _plateau(loss: Curve) -> Finding | None:
     """A loss that fell, and then stood for most of the run well above zero."""
-    if len(loss) < _PLATEAU_POINTS:
+    if len(loss) < _FEWEST_ON_A_PLATEAU:
         return None
     _, *later = (np.median(quarter) for quarter in np.array_split(loss.values, 4))
-    begin, end = np.median(loss.values[:3]), later[-1]
+    end = later[-1]
     band = _PLATEAU_BAND * abs(end)
-    if max(later) - min(later) > band or not 0.3 * begin < end < begin - 5 * band:
+    has_fallen = _WELL_ABOVE_ZERO * loss.start < end < (1 - _SMALL_FALL / 2) * loss.start
+    if max(later) - min(later) > band or not has_fallen:
         return None
     quarter = len(loss) // 4
-    third, fourth = slice(-2 * quarter, -quarter), slice(-quarter, None)
-    if end < 0.997 * later[1] and standard_errors_apart(loss.values, third, fourth) < -5:
+    if _fall(loss, slice(quarter, 2 * quarter), slice(-quarter, None))[0] > _AT_CHANCE:
         return None  # slowly, as in pre-training, but it falls
-    step = loss.step(np.argmax(running_median(loss.values, 9) <= end + band))
+    level = running_median(loss.values, _LEVEL)
+    start = int(np.argmax(level <= end + band))
     evidence = (
-        f"{loss.key} is on a plateau: it has stayed at about {shown(end)} from step {step:,} to "
-        f"step {loss.step(-1):,}."
+        f"{loss.key} is on a plateau: it was about {shown(level[start])} at step "
+        f"{loss.step(start):,}, and is about {shown(end)} at step {loss.step(-1):,}."
     )
     advice = "If that is not good enough, more steps will not help; try a lower learning rate."
-    return Finding("stuck", loss.key, step, "info", evidence, advice)
+    return Finding("stuck", loss.key, loss.step(start), "info", evidence, advice)

@@ -6,19 +6,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from truetally.analysis.checks import jumps
-from truetally.analysis.checks.gradients import GRADIENT_NORM
-from truetally.analysis.curves import NUMERICS, Curve, Curves, Ints, is_loss, stretches
+from truetally.analysis.curves import Curve, Curves, Ints, stretches
 from truetally.analysis.finding import Finding, Severity, at_steps, listed, shown
+from truetally.keys import Role
+from truetally.keys.names import NUMERICS
 
 # These are infinite in runs that are sound, or follow from a figure that is reported itself.
-# TRL logs NaN for a reward function that applies to no sample of the batch.
-_HARMLESS = re.compile(
-    r"(ppl|perplexity|/bits|snr_db|dynamic_range|/finite)$|best_|^run/|(^|/)rewards/.+/(mean|std)$"
-)
+_HARMLESS_ROLES = (Role.PERPLEXITY, Role.REWARD_PART)
+_HARMLESS_READINGS = ("snr_db", "dynamic_range", "/finite")
 _COUNT = re.compile(r"(.+)/nonfinite|(numerics/.+)/(?:nans|infs)", re.DOTALL)
 _BACKWARD = re.compile(r"/(gradient|dgrad|wgrad)(/|$)")
 _FIRST = f"{NUMERICS}first_nonfinite/"
-_ROUTINE_SHARE = 0.1
+# A loss scaler overflows while it finds its scale, and now and then ever after.
+_ROUTINE_SHARE, _ROUTINE_COUNT = 0.1, 2
+_LASTING = 3  # values at the end
 _MOST_FINDINGS = 5
 GO_BACK = (
     "Go back to a checkpoint before it. Look at that batch, then try a lower learning rate, "
@@ -43,7 +44,7 @@ def find(curves: Curves) -> Iterator[Finding]:
     others = [key for key in spoiled if spoiled[key][0] < lost_at]
     others.sort(key=lambda key: spoiled[key][0])
     for key in others[:_MOST_FINDINGS]:
-        if GRADIENT_NORM.search(key):
+        if curves.roles.get(key) is Role.GRADIENT_NORM:
             yield from _in_the_gradients(curves, key, spoiled[key])
         elif not _comes_late(curves, key):
             rest = others[_MOST_FINDINGS:] if key == others[:_MOST_FINDINGS][-1] else []
@@ -56,16 +57,21 @@ def find(curves: Curves) -> Iterator[Finding]:
 def spoiled_steps(curves: Curves) -> dict[str, Ints]:
     """Return, for each metric that was ever NaN or inf or counted such a value, the steps."""
     spoiled: dict[str, Ints] = {}
+    roles = curves.roles
     for key, curve in curves.items():
         if count := _COUNT.fullmatch(key):
             metric, flags = count[1] or count[2], curve.values > 0
-        elif key == "number_of_nan_iterations":
-            metric, flags = "loss", curve.values > 0
-        elif _HARMLESS.search(key):
+        elif roles[key] is Role.NONFINITE_STEPS:
+            metric, flags = next(iter(roles.training_losses), key), curve.values > 0
+        elif (
+            roles[key] in _HARMLESS_ROLES
+            or roles.is_summary(key)
+            or key.endswith(_HARMLESS_READINGS)
+        ):
             continue
         else:
             metric, flags = key, curve.nonfinite
-            if flags.any() and (key.startswith(NUMERICS) or key in curves.readings):
+            if flags.any() and (key.startswith(NUMERICS) or roles.reading(key)):
                 metric = key.rpartition("/")[0]
         if flags.any():
             spoiled[metric] = np.union1d(spoiled.get(metric, curve.steps[:0]), curve.steps[flags])
@@ -74,7 +80,7 @@ def spoiled_steps(curves: Curves) -> dict[str, Ints]:
 
 def _comes_late(curves: Curves, key: str) -> bool:
     """Other tools print NaN or inf for a mean or a best of nothing, until there is something."""
-    if curves.run.exact or key not in curves or is_loss(key):
+    if curves.run.exact or key not in curves or curves.roles[key].is_loss:
         return False
     flags = curves[key].nonfinite
     return bool(flags[0]) and not flags[np.argmin(flags) :].any()
@@ -97,10 +103,10 @@ def _in_the_loss(loss: Curve, steps: Ints) -> Finding:
 
 
 def _is_rare(steps: Ints, among: Ints) -> bool:
-    """A loss scaler overflows while it finds its scale, and now and then ever after."""
     later = among[len(among) // 4 :]
-    lasting = len(among) > 2 and np.isin(among[-3:], steps).all()
-    return bool(not lasting and np.isin(later, steps).sum() <= max(2, _ROUTINE_SHARE * len(later)))
+    lasting = len(among) >= _LASTING and np.isin(among[-_LASTING:], steps).all()
+    routine = max(_ROUTINE_COUNT, _ROUTINE_SHARE * len(later))
+    return bool(not lasting and np.isin(later, steps).sum() <= routine)
 
 
 def _hidden_by_zeros(curves: Curves, key: str, steps: Ints) -> Finding | None:
@@ -128,7 +134,7 @@ def _in_the_gradients(curves: Curves, key: str, steps: Ints) -> Iterator[Finding
     rare |= curves.run.source.step_unit == "epoch"
     harmed = any(finding.is_alarm for finding in jumps.find(curves))
     severity: Severity = "info" if rare and not harmed else "warning"
-    if severity == "info" and "loss_scale" in curves:
+    if severity == "info" and curves.in_training(Role.LOSS_SCALE):
         return
     advice = {
         "info": "The loss is unharmed. Under fp16 this is routine: the scaler skips such steps.",
@@ -139,7 +145,7 @@ def _in_the_gradients(curves: Curves, key: str, steps: Ints) -> Iterator[Finding
 
 
 def _in_tensors(curves: Curves, tensors: dict[str, Ints]) -> Iterator[Finding]:
-    if "loss_scale" in curves:  # whether its overflows are routine is for the scaler's own check
+    if curves.in_training(Role.LOSS_SCALE):  # whose own check says whether overflows are routine
         tensors = {key: steps for key, steps in tensors.items() if not _BACKWARD.search(key)}
     if not tensors:
         return

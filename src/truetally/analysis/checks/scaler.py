@@ -4,28 +4,29 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from truetally.analysis.curves import Curve, Curves, running_median
+from truetally.analysis.curves import Curve, Curves
 from truetally.analysis.finding import Finding, shown
+from truetally.analysis.noise import running_median
+from truetally.keys import Role
 
-SCALES = ("loss_scale", "train/loss_scale", "loss-scale", "epoch/loss_scale")
-
-_COLLAPSE = 256
-_MOST_SKIPPED = 0.25
+_COLLAPSE = 256  # eight halvings in a row, where routine overflows take one or two
+_MOST_SKIPPED = 0.25  # of the steps; a sound scaler skips one in a thousand
+_SEARCH = 20  # steps: sixteen halvings take the usual first scale down to 1
+_LEVEL, _LASTING = 5, 3  # windows
 _ADVICE = "The gradients are exploding. Lower the learning rate, or train in bf16."
 
 
 def find(curves: Curves) -> Iterator[Finding]:
-    logged = curves.first(*SCALES)
-    if logged is None or not len(logged.finite):
+    scale = curves.in_training(Role.LOSS_SCALE)
+    if scale is None:
         return
-    scale = logged.finite
     if found := _collapse(curves, scale) or _skipping(curves, scale) or _dip(scale):
         yield found
 
 
 def _collapse(curves: Curves, scale: Curve) -> Finding | None:
     values, last = scale.values, scale.values[-1]
-    notices = curves.first("loss_scale/after_overflow")
+    notices = curves.in_training(Role.OVERFLOW_SCALE)
     if notices is not None and notices.steps[-1] >= scale.steps[-1]:
         last = min(last, notices.values[-1])
     # The final descent begins after the last time that the scale grew.
@@ -44,14 +45,13 @@ def _collapse(curves: Curves, scale: Curve) -> Finding | None:
 
 
 def _skipping(curves: Curves, scale: Curve) -> Finding | None:
-    skipped = curves.first("skipped", "number_of_skipped_iterations")
-    if skipped is None or len(skipped) < 4:
+    skipped = curves.in_training(Role.SKIPPED)
+    if skipped is None or len(skipped) <= _LASTING:
         return None
     share = np.nan_to_num(skipped.values[1:] / np.diff(skipped.steps), posinf=0)
-    # Sixteen halvings take the usual first scale down to 1, so a search is over by then.
-    settled = skipped.steps[1:] > 20
-    high = settled & (running_median(share, 5) > _MOST_SKIPPED)
-    if not high[-3:].all():
+    settled = skipped.steps[1:] > _SEARCH
+    high = settled & (running_median(share, _LEVEL) > _MOST_SKIPPED)
+    if not high[-_LASTING:].all():
         return None
     start = int(np.flatnonzero(~high)[-1]) + 1 if not high.all() else 0
     steps = skipped.step(-1) - skipped.step(start)

@@ -4,49 +4,40 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from truetally.analysis.checks.jumps import falling_losses, negligible, summed
-from truetally.analysis.curves import (
-    Curve,
-    Curves,
-    is_held_out,
-    running_median,
-    stretches,
-    usual_name,
-)
+from truetally.analysis.checks.losses import falling_losses, negligible, summed
+from truetally.analysis.curves import Curve, Curves, stretches
 from truetally.analysis.finding import Finding, Severity, at_steps, listed, shown
-from truetally.analysis.summary import is_score
+from truetally.analysis.noise import noise, running_median
+from truetally.keys import Role
 
-_LEAST_OVERFIT = 0.05
-_GRAVE_OVERFIT = 0.25
+# Rises, as shares of the lowest loss.
+_LEAST_OVERFIT = 0.05  # less is not worth going back for
+_GRAVE_OVERFIT = 0.25  # under it, a model that grows surer of itself may still be getting better
+_NOISES = 3.5  # by which the last values must lie above the lowest
+_FINER = 10  # validation is a mean of many, so its negligible change is smaller by this factor
+# Numbers of values.
+_LASTING = 3
+_LEVEL = 5
 _FEWEST_LEAPS = 3
+_LEAP_SHARE = 0.05  # of all validations: a long run may have a few by chance
 
 
-def keys(curves: Curves) -> list[str]:
-    """Return the validation losses that speak for the model: the main one, or one for each set.
-
-    Beside a main loss the others are its terms, which may rise while it falls.
-    """
-    if curves.reward is not None:
-        return []
-    every = [curve.key for curve in curves.validation_losses if len(curve.finite)]
-    return [key for key in every if _name(key) in ("loss", "total_loss")] or every
+def losses(curves: Curves) -> list[Curve]:
+    """Return the validation losses that speak for the model: the main one, or one for each set."""
+    every = [] if curves.reward else [curve.finite for curve in curves.validation_losses]
+    return [curve for curve in every if curves.roles[curve.key] is Role.VALIDATION_LOSS and curve]
 
 
-def _name(key: str) -> str:
-    return usual_name(key).partition("/")[2]
-
-
-def _losses(curves: Curves) -> list[Curve]:
-    """Return the curves to judge. Parts of the training loss count together."""
-    losses = [curves[key].finite for key in keys(curves)]
-    trained = {usual_name(curve.key) for curve in curves.training_losses}
-    parts = [curve for curve in losses if _name(curve.key) in trained]
-    return [summed(parts)] if len({_name(part.key) for part in parts}) > 1 else losses
+def _to_judge(curves: Curves) -> list[Curve]:
+    """Parts of the training loss count together."""
+    parts = [curve for curve in losses(curves) if curves.roles.trained_on(curve.key)]
+    is_in_parts = len({curves.roles.trained_on(part.key) for part in parts}) > 1
+    return [summed(parts)] if is_in_parts else losses(curves)
 
 
 def find(curves: Curves) -> Iterator[Finding]:
-    parts, validations = falling_losses(curves), _losses(curves)
-    if not parts or len(training := summed(parts)) < 3:
+    parts, validations = falling_losses(curves), _to_judge(curves)
+    if not parts or len(training := summed(parts)) < _LASTING:
         return
     yield from [f for valid in validations if (f := _unstable(curves, valid, training))][:1]
     worse = [(curve, best) for curve in validations if (best := _turning_point(curve)) is not None]
@@ -56,13 +47,14 @@ def find(curves: Curves) -> Iterator[Finding]:
 
 def _key(curves: Curves, valid: Curve) -> str:
     """Return a key of the log for a curve, which may be a sum."""
-    return valid.key if valid.key in curves else keys(curves)[0]
+    return valid.key if valid.key in curves else losses(curves)[0].key
 
 
 def _overfit(curves: Curves, worse: list[tuple[Curve, int]], training: Curve) -> Finding | None:
     valid, best = worse[0]
-    level = running_median(training.values, 5)
-    then, now = np.interp(valid.steps[best], training.steps, level), np.median(training.values[-5:])
+    level = running_median(training.values, _LEVEL)
+    then = np.interp(valid.steps[best], training.steps, level)
+    now = np.median(training.values[-_LEVEL:])
     if not now < then:
         return None
     low, last = valid.values[best], valid.values[-1]
@@ -82,45 +74,45 @@ def _overfit(curves: Curves, worse: list[tuple[Curve, int]], training: Curve) ->
 
 def _still_rising(curves: Curves, valid: Curve, best: int) -> str | None:
     """Return a held-out score that ends higher than it had been when the loss turned."""
-    held_out = [key for key in curves if is_held_out(key) or key.startswith("metrics/")]
-    for key in [k for k in held_out if is_score(curves, k) and len(curves[k].finite)][:1]:
-        score = curves[key].finite
+    for score in curves.validation_scores[:1]:
         earlier = score.values[score.steps <= valid.steps[best]]
-        if len(earlier) and np.median(score.values[-3:]) > earlier.max():
-            return key
+        if len(earlier) and np.median(score.values[-_LASTING:]) > earlier.max():
+            return score.key
     return None
 
 
 def _turning_point(valid: Curve) -> int | None:
     """Return where a validation loss was lowest, if it has been clearly higher ever since."""
     values = valid.values
-    if len(values) < 4:
+    if len(values) <= _LASTING:
         return None
     best = int(np.argmin(values))
     since = values[best + 1 :]
     if len(since) < 2:
         return None
-    if len(since) > 4:
+    if len(since) >= _LEVEL:
         # The lowest of many noisy values is lower than the level that they scatter around.
-        scatter = np.median(np.abs(np.diff(since, 2)))
-        chance = 2 * scatter + min(scatter, running_median(values, 3).min() - values[best])
+        scatter = noise(since)
+        luck = min(2 * scatter, running_median(values, _LASTING).min() - values[best])
+        chance = _NOISES * scatter + luck
     else:  # too few for that, but any fall since and any rise before must have been noise
-        chance = 2 * max(-np.diff(since).min(), np.diff(values[: best + 1])[-5:].max(initial=0))
-    margin = max(_LEAST_OVERFIT * abs(values[best]), negligible(valid) / 10, chance)
-    rise = since[-3:] - values[best]
+        earlier = np.diff(values[: best + 1])[-_LEVEL:]
+        chance = 2 * max(-np.diff(since).min(), earlier.max(initial=0))
+    margin = max(_LEAST_OVERFIT * abs(values[best]), negligible(valid) / _FINER, chance)
+    rise = since[-_LASTING:] - values[best]
     return best if np.median(rise) > margin and rise.min() > margin / 2 else None
 
 
 def _unstable(curves: Curves, valid: Curve, training: Curve) -> Finding | None:
     """A loss that doubles and comes back, time and again, and not only in the first half."""
     values = valid.values
-    if len(values) < 6:
+    if len(values) < 2 * _FEWEST_LEAPS:
         return None
     around = np.lib.stride_tricks.sliding_window_view(np.pad(values, 2, "edge"), 5)
     floor = np.maximum(around[:, :2].min(axis=1), around[:, 3:].min(axis=1))
     least = np.maximum(np.abs(floor), max(negligible(valid), 2 * negligible(training)))
     leaps = [a + int(np.argmax(values[a:b])) for a, b in stretches(values - floor > least)]
-    if len(leaps) < max(_FEWEST_LEAPS, len(values) / 20) or leaps[-1] < len(values) / 2:
+    if len(leaps) < max(_FEWEST_LEAPS, _LEAP_SHARE * len(values)) or leaps[-1] < len(values) / 2:
         return None
     worst = max(leaps, key=lambda index: values[index] - floor[index])
     evidence = (

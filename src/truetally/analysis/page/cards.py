@@ -7,12 +7,13 @@ from urllib.parse import urlencode
 
 import numpy as np
 
-from truetally.analysis.checks import verdict
-from truetally.analysis.curves import Curves, Ints, is_held_out
+from truetally.analysis.checks.coverage import judged
+from truetally.analysis.curves import Curves, Ints
 from truetally.analysis.finding import SEVERITIES, Finding, counted
 from truetally.analysis.page.charts import COLOURS, losses_of
 from truetally.analysis.page.runs import ShownRun
-from truetally.analysis.summary import best_of, figure_text, is_headline, is_score
+from truetally.analysis.summary import best_of, figure_text, is_headline
+from truetally.analysis.verdict import CLEAN, reservation, verdict
 from truetally.errors import printable
 
 _MOST_PARTS = 6
@@ -22,7 +23,10 @@ _MOST_SETS = 12  # a chart's caption has the best of any other
 def run_card(runs: Sequence[ShownRun], index: int) -> str:
     shown = runs[index]
     run, findings = shown.curves.run, shown.findings
-    gravest = next((s for s in SEVERITIES[:2] if any(f.severity == s for f in findings)), "fine")
+    summary = verdict(shown.curves, findings)
+    quiet = "fine" if summary.startswith(CLEAN) else "info"
+    gravest = next((s for s in SEVERITIES[:2] if any(f.severity == s for f in findings)), quiet)
+    seen = f"{judged(shown.curves)} {reservation(shown.curves)}".rstrip()
     facts = [
         f"{run.source.format} log",
         counted(len(run), "window" if run.exact else f"logged {run.source.step_unit}"),
@@ -39,8 +43,9 @@ def run_card(runs: Sequence[ShownRun], index: int) -> str:
     return (
         f'<article class="card run" style="--run: var(--series-{index % COLOURS})"><header>'
         f'<h3>{as_html(shown.name)}</h3><span class="facts">{as_html(" · ".join(facts))}</span>'
-        f'<span class="verdict {gravest}">{as_html(verdict(shown.curves, findings))}</span>'
-        f'</header><ul class="findings">{"".join(map(_finding, findings, _links(runs, index)))}'
+        f'<span class="verdict {gravest}">{as_html(summary)}</span></header>'
+        f'<p class="judged">{as_html(seen)}</p>'
+        f'<ul class="findings">{"".join(map(_finding, findings, _links(runs, index)))}'
         f'</ul><dl class="tiles">{tiles}</dl></article>'
     )
 
@@ -104,9 +109,9 @@ def _tiles(curves: Curves) -> list[tuple[str, str, str]]:
     if curves.speed is not None and len(speed := curves.speed.finite):
         tiles.append((f"median {speed.key}", figure_text(float(np.median(speed.values))), ""))
     losses = [curve.key for curve in curves.validation_losses]
-    scores = [key for key in curves if is_score(curves, key) and is_headline(curves, key)]
-    scores = [key for key in scores if "best_" not in key]
-    for key in losses[:_MOST_SETS] + (list(filter(is_held_out, scores))[:_MOST_SETS] or scores[:1]):
+    scores = [key for key in curves if curves.roles[key].is_score and is_headline(curves, key)]
+    held_out = list(filter(curves.roles.is_held_out, scores))
+    for key in losses[:_MOST_SETS] + (held_out[:_MOST_SETS] or scores[:1]):
         if best := best_of(curves, key):
             tiles.append((f"best {key}", figure_text(best.value), f"at {unit} {best.step:,}"))
     return tiles

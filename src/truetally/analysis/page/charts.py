@@ -1,17 +1,18 @@
 """The data of the page's curves: one chart for each key, and in it one series for each run."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from truetally.analysis.curves import NUMERICS, Curves, is_held_out
+from truetally.analysis.curves import Curves
 from truetally.analysis.page.maps import LAYER_KEY
 from truetally.analysis.page.runs import ShownRun
 from truetally.analysis.page.thinning import fair_share, for_json, spread_out, thin
 from truetally.analysis.summary import best_of, figure_text, in_reading_order, is_headline
 from truetally.errors import printable
+from truetally.keys import Role
+from truetally.keys.names import NUMERICS
 
 COLOURS = 12  # as many as page.css defines
 
@@ -21,12 +22,9 @@ _POINTS = 55_000
 _MOST_IN_A_SERIES = 50_000
 _MOST_SERIES = 800
 _STDERR = "/stderr"
-_TELLING = re.compile(r"flow_pct|flows%|snr_db|amax|std|dynamic_range")
-# Counters and clocks, which only ever rise or hardly move.
-_DULL = frozenset(
-    {"epoch", "update", "wall", "train_wall", "wpb", "bsz", "oom", "examples", "steps", "runtime"}
-    | {"after_overflow", "flops", "tokens", "samples", "padded_tokens", "label_tokens", "skipped"}
-)
+# Of a watched tensor's readings, these find room first.
+_TELLING = ("flow_pct", "flows%", "snr_db", "amax", "std", "dynamic_range")
+_MINOR = (Role.COUNTER, Role.CLOCK, Role.RUNTIME, Role.SKIPPED, Role.OVERFLOW_SCALE)
 
 
 def curve_data(runs: Sequence[ShownRun]) -> dict[str, Any]:
@@ -41,7 +39,7 @@ def curve_data(runs: Sequence[ShownRun]) -> dict[str, Any]:
                 groups[key] = _group(curves, key)
 
     def last_to_find_room(key: str) -> tuple[bool, bool]:
-        return groups[key] == "More", key.startswith(NUMERICS) and not _TELLING.search(key)
+        return groups[key] == "More", key.startswith(NUMERICS) and not key.endswith(_TELLING)
 
     keys = sorted(groups, key=last_to_find_room)
     spare = [key for key in keys if key not in leading]
@@ -63,7 +61,10 @@ def curve_data(runs: Sequence[ShownRun]) -> dict[str, Any]:
         for index, curves, key in lines:
             series[key].append({"run": index} | _series(curves, key, most))
     return {
-        "losses": [{"run": i, "key": printable(k), "heldOut": is_held_out(k)} for i, k in losses],
+        "losses": [
+            {"run": i, "key": printable(k), "heldOut": runs[i].curves.roles.is_held_out(k)}
+            for i, k in losses
+        ],
         "charts": [{"key": printable(k), "group": groups[k], "series": series[k]} for k in series],
         "leftOut": len(left_out),
     }
@@ -73,8 +74,8 @@ def losses_of(curves: Curves, runs: int) -> list[str]:
     """Return the keys for the first chart: the training loss or its parts, and each set's."""
     most = 1 if runs > 1 else COLOURS // 2
     training = [curve.key for curve in curves.training_losses[:most]]
-    valid = [curve.key for curve in curves.validation_losses]
-    return training + valid[: 1 if runs > 1 or "valid/loss" in valid else COLOURS - len(training)]
+    valid = [key for key, role in curves.roles.items() if role is Role.VALIDATION_LOSS]
+    return training + valid[: 1 if runs > 1 else COLOURS - len(training)]
 
 
 def _is_drawn_otherwise(curves: Curves, key: str) -> bool:
@@ -84,16 +85,15 @@ def _is_drawn_otherwise(curves: Curves, key: str) -> bool:
 
 
 def _group(curves: Curves, key: str) -> str:
-    name = key.rpartition("/")[2]
-    minor = name in _DULL or name.startswith("best_") or key.startswith(("run/", NUMERICS))
-    minor = minor or LAYER_KEY.fullmatch(key) is not None
+    roles = curves.roles
+    minor = roles[key] in _MINOR or roles.is_summary(key)
     values = curves[key].values
     constant = len(values) > 2 and ((values == values[0]).all() or curves[key].undefined.all())
     if minor or constant or not is_headline(curves, key):
         return "More" if curves.training_loss is not None else "Training"
-    if key.startswith("epoch/") and "loss" in curves:
+    if roles.is_of_epochs(key) and not all(map(roles.is_of_epochs, roles.training_losses)):
         return "Epochs"
-    return "Validation" if is_held_out(key) else "Training"
+    return "Validation" if roles.is_held_out(key) else "Training"
 
 
 def _series(curves: Curves, key: str, most: int) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def _series(curves: Curves, key: str, most: int) -> dict[str, Any]:
     kept = thin(curve.values, most)
     if len(kept) < len(curve):  # a stretch's first gap may be a mere Undefined
         kept = np.union1d(kept, spread_out(np.flatnonzero(curve.nonfinite), most // 8 + 2))
-    best = best_of(curves, key) if is_held_out(key) else None
+    best = best_of(curves, key) if curves.roles.is_held_out(key) else None
     series = {
         "key": printable(key),
         "unit": curves.run.units.get(key, ""),

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from truetally.analysis.curves import NUMERICS, Curves
+from truetally.analysis.curves import Curves
 from truetally.analysis.page.maps import layer_map, places_of
 from truetally.analysis.page.thinning import for_json, spread_out
 from truetally.analysis.tensors import Cast, casts_in
 from truetally.errors import printable
+from truetally.keys.names import NUMERICS
 from truetally.runlog.windows import states_of
 from truetally.states import State
 from truetally.states.formats import FORMATS

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from truetally.analysis.curves import Curves, is_held_out
+from truetally.analysis.curves import Curves
 from truetally.errors import printable
+from truetally.keys import Role
 from truetally.runlog.windows import states_of
 from truetally.states import State, Timer
 from truetally.states.invalid import across_windows
@@ -38,10 +39,10 @@ def _phases(curves: Curves) -> tuple[float, dict[str, float]]:
 
 def _trainers_phases(curves: Curves) -> tuple[float, dict[str, float]]:
     """Hugging Face's Trainer times each evaluation, and the whole run."""
-    if "run/runtime" not in curves:
+    if (whole := curves.in_training(Role.RUNTIME)) is None:
         return 0.0, {}
-    seconds = float(curves["run/runtime"].values[-1])
-    keys = [key for key in curves if is_held_out(key) and key.endswith("runtime")]
+    seconds, roles = float(whole.values[-1]), curves.roles
+    keys = [key for key in curves if roles[key] is Role.RUNTIME and roles.is_held_out(key)]
     valid = float(sum(np.sum(curves[key].finite.values) for key in keys))
     return seconds, {"training": seconds - valid, "valid": valid} if 0 < valid < seconds else {}
 

@@ -107,7 +107,8 @@ def beside(curves: Curves, others: list[Finding]) -> list[Finding]:
         if "nonfinite" in kinds and other.step >= kinds["nonfinite"].step:
             return True
         # A mean over no labels is NaN.
-        return other.key.startswith(LAYERS) or ("no-labels" in kinds and "loss" in other.key)
+        is_loss = other.key in curves and curves.roles[other.key].is_loss
+        return other.key.startswith(LAYERS) or ("no-labels" in kinds and is_loss)
 
     return found + [other for other in others if not is_explained(other)]
 

@@ -1,0 +1,96 @@
+"""What the rules went by and what they could not see, so that a quiet verdict says what it saw."""
+
+from collections.abc import Iterator, Sequence
+
+from truetally.analysis.checks import gradients, preferences, rewards, validation
+from truetally.analysis.checks.losses import falling_losses
+from truetally.analysis.curves import Curve, Curves
+from truetally.analysis.finding import Finding, counted, listed
+from truetally.analysis.redaction import redacted
+from truetally.analysis.tensors import casts_in
+from truetally.keys import Role
+from truetally.runlog import Unused
+from truetally.states import Undefined
+
+_MOST_KEYS = 12
+
+
+def find(curves: Curves) -> Iterator[Finding]:
+    if not len(curves.run):
+        return
+    leading, unused, step = main_curve(curves), curves.run.unused, int(curves.steps[-1])
+    if leading is None:
+        yield _without_a_loss(curves, step)
+    elif curves.reward is None and not falling_losses(curves):
+        keys = listed([loss.key for loss in curves.training_losses])
+        evidence = (
+            f"{keys} are free to rise, as adversaries' losses and penalties are, so they were "
+            "judged only for NaN, inf and explosion."
+        )
+        advice = "If one of them should fall, name it with --loss KEY."
+        yield Finding("unjudged", leading.key, step, "info", evidence, advice)
+    if leading is not None and unused is not None and unused.count > len(leading):
+        evidence = f"Only {counted(len(leading), 'value')} of {leading.key} could be read."
+        advice = "Name the figures of the other lines with --step KEY and --loss KEY."
+        evidence += f" {unused_lines(unused)}"
+        yield Finding("unjudged", leading.key, step, "warning", evidence, advice)
+
+
+def main_curve(curves: Curves) -> Curve | None:
+    """Return the reward or the loss that a verdict rests on."""
+    return curves.reward or next(iter(falling_losses(curves) or curves.losses_to_judge), None)
+
+
+def unused_lines(unused: Unused) -> str:
+    """Say how many lines had a loss and were not used, and quote the first."""
+    lines = (
+        "1 line had a loss and was"
+        if unused.count == 1
+        else f"{unused.count:,} lines had a loss and were"
+    )
+    first = "It" if unused.count == 1 else "The first"
+    return f'{lines} not used. {first} is line {unused.line:,}: "{redacted(unused.text)}"'
+
+
+def _without_a_loss(curves: Curves, step: int) -> Finding:
+    roles = curves.roles
+    keys = [key for key in curves if not roles.reading(key) and not roles[key].is_of_a_part]
+    evidence = "No key is known to be a training loss or a reward, so learning was not judged."
+    if keys:
+        evidence += f" The keys are {listed(keys, most=_MOST_KEYS)}."
+    for key in [key for key in keys if curves[key].undefined.all()][:1]:
+        if isinstance(value := curves.figure(key, -1), Undefined):
+            evidence += f" {key} has no value: {value.reason}."
+    advice = "Name the loss with --loss KEY, or with loss= in Python."
+    return Finding("unjudged", "loss", step, "warning", evidence, advice)
+
+
+def keys_judged(curves: Curves) -> dict[str, list[str]]:
+    """Return the keys for each part that the run has one for."""
+    is_policy = curves.reward is not None
+    losses = [] if is_policy or not curves.training_losses else falling_losses(curves)
+    parts: dict[str, Sequence[Curve | None]] = {
+        "reward": [curves.reward],
+        "policy": [curves.in_training(*roles) for roles in rewards.SIGNS] if is_policy else [],
+        "training loss" + ", in parts" * (len(curves.training_losses) > 1): losses,
+        "likelihoods": preferences.likelihoods(curves),
+        "validation": validation.losses(curves),
+        "gradients": [*gradients.norms(curves), curves.in_training(Role.LOSS_SCALE)],
+        "speed": [curves.speed or curves.in_training(Role.STEP_TIME)],
+        "casts": [curves[cast.key] for cast in casts_in(curves)],
+    }
+    named = {part: [c.key for c in found if c is not None] for part, found in parts.items()}
+    return {part: keys for part, keys in named.items() if keys}
+
+
+def judged(curves: Curves) -> str:
+    """Say in a sentence or two what was judged."""
+    parts = [f"{listed(keys, most=6)} ({part})" for part, keys in keys_judged(curves).items()]
+    if not len(curves):
+        return "Judged: only how the log ends, as it has no figures."
+    text = f"Judged: {'; '.join([*parts, 'every key for NaN and inf'])}."
+    if curves.reward is not None and curves.training_losses:
+        return f"{text} This is reinforcement learning, so the loss's shape is not judged."
+    if curves.reward is None and curves.losses_to_judge and not curves.training_losses:
+        return f"{text} Validation stands in for the training loss, unless --loss names one."
+    return text

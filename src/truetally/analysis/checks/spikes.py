@@ -1,0 +1,145 @@
+"""A loss that jumps out of its noise, and comes back."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from truetally.analysis.checks.losses import negligible
+from truetally.analysis.curves import Curve, Curves
+from truetally.analysis.finding import Finding, at_steps, shown
+from truetally.analysis.noise import Floats, noise, running_median, wander
+
+# Rises, as shares of the level before them.
+_LEAST = 0.2  # less does no harm, however steady the loss is
+_LEAST_EARLY = 1.0  # among the first values, which have no level yet
+_MODEST = 0.5  # a warm-up's hump stays under this
+_HARD_BATCH = 1.5  # and a batch that is merely hard, under this
+
+_NOISES = 9  # far beyond Gaussian noise, as a loss has long tails
+_NOISES_PER_DECADE = 3.5  # for a single value: the longer the run, the harder its worst batch
+_LOG_NOISES = 4.5  # where a loss often halves and doubles, its noise is a factor
+_TRACE = 4.5  # noises, above which a value is still part of the spike
+_TURMOIL = 3  # the most that the noise after a large spike counts, in times the noise before
+_STEADY = 0.13  # the noise, as a share, of a loss whose values are each the mean of many
+_ZERO = 0.04  # of a negligible change
+
+# Numbers of values.
+_EARLY = 5
+_BRIEF = 3
+_LEVEL = 9
+_NEIGHBOURS = 50  # enough to tell the noise, and few enough to share it
+_FEWEST_NEIGHBOURS = 8
+_SETTLED = 20  # before a spike, to tell the noise without those after it
+
+_MOST_FINDINGS = 5
+_MOST_CANDIDATES = 200
+
+
+class Rise(NamedTuple):
+    """Where a loss leaves its `level`, where it is highest, and where it is back."""
+
+    start: int
+    peak: int
+    stop: int
+    level: float
+
+
+def rises(curves: Curves, loss: Curve) -> list[Rise]:
+    """Return the rises that stand out of the noise, in order."""
+    values = loss.values
+    level = running_median(values, _LEVEL, trailing=True)
+    # On a falling curve the median lags, and would hide a spike under the slope.
+    level = np.minimum(level, np.maximum(running_median(values, _BRIEF, trailing=True), level / 2))
+    least = np.maximum(_LEAST * np.abs(level), negligible(loss))
+    least[:_EARLY] = np.maximum(least[:_EARLY], _LEAST_EARLY * np.abs(level[:_EARLY]))
+    excess = values - level
+    starts = np.flatnonzero(np.diff((excess > least).astype(np.int8), prepend=0) > 0)
+    soon = np.minimum(starts[:, None] + np.arange(_BRIEF), len(values) - 1)
+    highest = starts[np.argsort(-excess[soon].max(axis=1), kind="stable")[:_MOST_CANDIDATES]]
+    found, spread = list[Rise](), _spread(curves, loss)
+    for start in sorted(highest.tolist()):
+        if found and start < found[-1].stop:
+            continue
+        stop = _first_under(values, start, level[start] + least[start] / 2)
+        peak = start + int(np.argmax(values[start : min(stop, start + _NEIGHBOURS)]))
+        rise = Rise(start, peak, stop, level[start])
+        if _is_above_noise(loss, rise, spread[peak]):
+            found += [] if _is_hard_batch(loss, rise) or _is_hump(values, rise) else [rise]
+    return found
+
+
+def told(loss: Curve, spikes: Sequence[Rise]) -> Iterator[Finding]:
+    """Tell of the highest spikes, and count the rest."""
+    values = loss.values
+    highest = sorted(spikes, key=lambda spike: spike.level - values[spike.peak])
+    for rank, (start, peak, stop, level) in enumerate(highest[:_MOST_FINDINGS], start=1):
+        ending = (
+            f"is back by step {loss.step(stop):,}" if stop < len(values) else "has not come back"
+        )
+        evidence = (
+            f"{loss.key} jumps at step {loss.step(start):,}, from about {shown(level)} to "
+            f"{shown(values[peak])}, and {ending}."
+        )
+        if rank == _MOST_FINDINGS and (rest := sorted(highest[rank:])):
+            evidence += f" There are smaller spikes {at_steps([loss.step(s.start) for s in rest])}."
+        advice = "Look at the data there. If spikes recur, lower the learning rate or clip harder."
+        yield Finding("spike", loss.key, loss.step(start), "warning", evidence, advice)
+
+
+def _first_under(values: Floats, start: int, bound: float) -> int:
+    for stop in (start + _NEIGHBOURS, len(values)):  # most are back soon, in a log of any length
+        if len(under := np.flatnonzero(values[start:stop] <= bound)):
+            return start + int(under[0])
+    return len(values)
+
+
+def _spread(curves: Curves, loss: Curve) -> Floats:
+    """Return how much more each value scatters than most, for being the mean of less data."""
+    weights = curves.first(f"{loss.key}/weight")
+    if weights is None or not len(weights.finite):
+        return np.ones(len(loss))
+    weight = np.interp(loss.windows, weights.finite.windows, weights.finite.values)
+    spread: Floats = np.fmax(1, np.sqrt(np.median(weight) / weight))
+    return spread
+
+
+def _is_hard_batch(loss: Curve, rise: Rise) -> bool:
+    """Near zero, a few hard examples are all that is left of a loss, and a batch has one or none.
+
+    A steady curve is not of that sort: each of its values is the mean of many.
+    """
+    values, least = loss.values, negligible(loss)
+    is_brief = rise.stop - rise.start <= _BRIEF and values[rise.peak] < 2 * loss.start
+    latest = values[max(0, rise.start - _NEIGHBOURS // 2) : rise.start]
+    is_clear_of_zero = len(latest) >= _FEWEST_NEIGHBOURS and latest.min() > _ZERO * least
+    is_steady = is_clear_of_zero and noise(np.log(latest)) < _STEADY
+    return bool(abs(rise.level) < 2 * least and is_brief and not is_steady)
+
+
+def _is_hump(values: Floats, rise: Rise) -> bool:
+    """A modest rise that came by degrees is no spike. A warm-up makes such."""
+    start, peak, _, level = rise
+    steepest = np.diff(values[max(0, start - 1) : peak + 1]).max(initial=0)
+    return bool(steepest < _LEAST * abs(level) and values[peak] - level < _MODEST * abs(level))
+
+
+def _is_above_noise(loss: Curve, rise: Rise, spread: float) -> bool:
+    values, (start, peak, stop, level) = loss.values, rise
+    before, after = values[max(0, start - _NEIGHBOURS) : start], values[stop : stop + _NEIGHBOURS]
+    height = values[peak] - level
+    if not height > _NOISES * (scatter := noise(before)):
+        return False
+    around = np.concatenate([before, after])
+    scatter = max(scatter, noise(after[: _NEIGHBOURS // 4]), noise(after), wander(around))
+    # The turmoil that a large spike sets off must not excuse it.
+    if start >= _SETTLED and height > _MODEST * level > negligible(loss):
+        scatter, around = min(scatter, _TURMOIL * wander(before)), before
+    # A hard batch leaves no trace in the next value.
+    excess = values[start:stop] - level
+    is_blip = np.sum(excess > _TRACE * scatter) == 1 and excess.max() < _HARD_BATCH * abs(level)
+    noises = _NOISES + is_blip * _NOISES_PER_DECADE * max(0, np.log10(len(values) / 10))
+    if not height > noises * scatter * spread:
+        return False
+    is_positive = level > 0 and len(around) and around.min() > 0
+    return not is_positive or np.log(values[peak] / level) > _LOG_NOISES * noise(np.log(around))

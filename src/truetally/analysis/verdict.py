@@ -1,0 +1,35 @@
+"""A run's verdict, as `check`, `show` and the page all give it."""
+
+from collections.abc import Sequence
+
+from truetally.analysis.checks.coverage import main_curve, unused_lines
+from truetally.analysis.curves import Curves
+from truetally.analysis.finding import SEVERITIES, Finding, counted
+
+CLEAN = "No problems found"
+_FEWEST_VALUES = 10  # with fewer, the noise is unknown, and only gross faults show
+
+
+def verdict(curves: Curves, findings: Sequence[Finding]) -> str:
+    """Sum the findings up in a few words. Only a run that was judged and lived is clean."""
+    counts = {severity: sum(f.severity == severity for f in findings) for severity in SEVERITIES}
+    if alarms := [counted(counts[s], s) for s in ("error", "warning") if counts[s]]:
+        return " and ".join(alarms)
+    kinds, leading = {finding.kind for finding in findings}, main_curve(curves)
+    if leading is None:
+        return "Nothing is logged yet"
+    if "died" in kinds:
+        return "No alarms, but it failed after training"
+    if "unjudged" in kinds:
+        return "No alarms, but no loss that should fall was judged"
+    if len(leading.finite) < _FEWEST_VALUES:
+        values = counted(len(leading.finite), "reward value" if curves.reward else "loss value")
+        return f"No alarms, but too short to judge ({values})"
+    if curves.run.unused:
+        return f"{CLEAN} in what was read"
+    return CLEAN + " so far" * ("unfinished" in kinds)
+
+
+def reservation(curves: Curves) -> str:
+    """Return the sentence that goes with a verdict on part of a log, or "" for a whole one."""
+    return unused_lines(curves.run.unused) if curves.run.unused else ""
