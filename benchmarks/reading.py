@@ -1,11 +1,14 @@
 """Reading a long run log beside `json.loads` on its lines, merging it, and drawing its page.
 
-Also the time and the memory that other tools' console logs take, at two sizes.
+Also `truetally check` on other tools' console logs, beside a plain loop that finds each line's
+pairs of a name and a number with one regular expression, and keeps nothing.
 """
 
 import json
 import math
+import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,22 +23,23 @@ from truetally.analysis import check, write_report
 LOGS = ((10_000, False), (10_000, True), (100_000, False))
 DISTINCT_WINDOWS = 1000
 
-CONSOLE_MEGABYTES = (2, 8)
+CONSOLE_MEGABYTES = 100
 CONSOLES = {
-    "nanoGPT": "iter {step}: loss {loss:.4f}, time 220.53ms, mfu 31.25%\n",
-    "torchtitan": "[rank0]:[titan] 2025-01-01 10:00:00,123 - root - INFO - step: {step}  loss: "
-    "{loss:.4f}  grad_norm:  0.5303  memory: 66.91GiB(37.51%)  tps: 7,282  mfu: 13.99%\n",
-    "Hugging Face": "\r 10%|#         | {step}/9000000 [10:00<50:00,  9.73it/s]\r"
-    "{{'loss': {loss:.4f}, 'grad_norm': 0.18200547993183136, 'learning_rate': 1.7976806327e-05, "
-    "'epoch': 0.06}}\n",
+    "nanoGPT": "iter {step}: loss {loss:.4f}, time {time:.2f}ms, mfu {speed:.2f}%\n",
+    "Hugging Face": "\r{share:3}%|{bar:10}| {step}/{steps} [{clock}<50:00, {speed:5.2f}it/s]\r"
+    "{{'loss': {loss:.4f}, 'grad_norm': {norm}, 'learning_rate': {lr}, 'epoch': {epoch:.2f}}}\n",
+    "torchtitan": "[rank0]:[titan] 2025-01-01 10:{clock:.5},123 - root - INFO - step: {step}  "
+    "loss: {loss:.4f}  grad_norm:  {norm:.4f}  memory: 66.91GiB(37.51%)  tps: 7,282  "
+    "mfu: {speed:.2f}%\n",
 }
-MEASURE = """
-import resource, sys, time, truetally
-read, peak = truetally.read, lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-before, start = peak(), time.process_time()
-read(sys.argv[1])
-print(time.process_time() - start, before, peak())
+PLAIN_LOOP = r"""
+import re, sys
+pair = re.compile(r"([A-Za-z_]+)'?[:= ]+(-?\d[\d.e+-]*)")
+with open(sys.argv[1]) as file:
+    for line in file:
+        pair.findall(line)
 """
+CHECK = "import sys, truetally.cli; truetally.cli.main(['check', sys.argv[1]])"
 
 
 def write_log(folder, windows, mixed):
@@ -79,34 +83,47 @@ def seconds(function):
     return time.process_time() - start, result
 
 
-def console_rows(scratch, sizes):
-    """Read each log in a process of its own, for its peak memory."""
+def write_console(log, line, megabytes):
+    """Write a row for every step of a healthy run, in which every figure varies."""
+    rng = random.Random(0)
+
+    def row(step, steps):
+        done = step / steps
+        figures = {"loss": 2 + 3 / (1 + 30 * done) + rng.gauss(0, 0.02), "norm": 1 + rng.random()}
+        figures |= {"time": rng.gauss(220, 3), "speed": rng.gauss(31, 0.3), "lr": 3e-5 * (1 - done)}
+        figures |= {"clock": f"{step // 600:02}:{step // 10 % 60:02}", "epoch": 3 * done}
+        bar = {"share": int(100 * done), "bar": "█" * int(10 * done)}
+        return line.format(step=step, steps=steps, **figures, **bar)
+
+    steps = int(megabytes * 1e6 / len(row(333_333, 700_001).encode()))
+    with log.open("w") as file:
+        file.writelines(row(step, steps) for step in range(1, steps + 1))
+    return steps
+
+
+def cost(program, log):
+    """Return the CPU seconds and the peak megabytes of a whole process, its start included."""
+    process = subprocess.Popen([sys.executable, "-c", program, log], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3
+
+
+def console_rows(scratch, megabytes):
     log = Path(scratch) / "console.log"
     for tool, line in CONSOLES.items():
-        for megabytes in sizes:
-            with log.open("w") as file:
-                step = written = 0
-                while written < megabytes * 1e6:
-                    step += 1
-                    written += file.write(line.format(step=step, loss=2 + 1 / step))
-            measured = subprocess.check_output([sys.executable, "-c", MEASURE, log], text=True)
-            spent, before, peak = map(float, measured.split())
-            speed = f"{megabytes / spent:.1f} MB/s"
-            yield [
-                tool,
-                f"{megabytes} MB",
-                f"{step:,}",
-                speed,
-                f"{before:.0f} MB",
-                f"{peak:.0f} MB",
-            ]
+        steps = write_console(log, line, megabytes)
+        turns = [(cost(PLAIN_LOOP, log), cost(CHECK, log)) for _ in range(3)]
+        loop, check = (statistics.median(turn[i][0] for turn in turns) for i in (0, 1))
+        times = [f"{loop:.1f} s", f"{check:.1f} s", f"{check / loop:.2f}×"]
+        yield [tool, f"{steps:,}", *times, f"{turns[0][1][1]:.0f} MB"]
 
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        header = ["tool", "log", "rows", "speed", "memory before", "at the peak"]
-        rows = list(console_rows(scratch, CONSOLE_MEGABYTES))
-        print_table("Reading a console log of nothing but rows (CPU time)", header, rows)
+        header = ["tool", "rows", "plain loop", "`truetally check`", "ratio", "peak memory"]
+        title = f"A console log of {CONSOLE_MEGABYTES} MB, and nothing but rows (CPU time)"
+        print_table(title, header, list(console_rows(scratch, CONSOLE_MEGABYTES)))
 
     rows = []
     with tempfile.TemporaryDirectory() as scratch:

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from truetally import sinks, text
 from truetally.errors import ExchangeError, GuardError, InputError, TallyWarning
+from truetally.importers import read
 from truetally.recording import ExactSampler, Tally, lockstep
 from truetally.report import Best, Report
-from truetally.runlog import Run, read
+from truetally.runlog import Run
 from truetally.states import Kind, State, Undefined, guard_hashes, guard_layers  # noqa: F401  (a log may hold their kinds)
 from truetally.version import __version__
 

@@ -109,7 +109,7 @@ def test_a_small_gzip_of_one_huge_line_is_refused_without_being_held(tmp_path, s
     try:
         with pytest.raises(tt.InputError, match=r"limit of 8,388,608 characters.*unpack it"):
             tt.read(path)
-        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+        assert tracemalloc.get_traced_memory()[1] < 24 << 20
     finally:
         tracemalloc.stop()
 

@@ -97,7 +97,7 @@ def test_files_as_people_save_them_score_as_the_clean_file(score, saved, monkeyp
         ((REF.replace("\n", "\t")[:-1] + "\n") * 2, "bad has 2 lines: .* look transposed"),
         ("", "bad is empty"),
         (b"fine\n" * 30_000 + b"caf\xe9\n\n", "bad, line 30001: not valid utf-8"),
-        (REF.encode("utf-16")[:-1], "bad: not valid utf-16"),
+        (REF.encode("utf-16")[:-1], "cannot read bad: 'utf-16"),
         (b"a\0b\0\n\0", "bad holds NUL characters"),
         (gzip.compress(REF.encode(), mtime=0)[:-12], "cannot read bad: Compressed file ended"),
         ("a\n" + "x" * (LINE_CHARACTERS + 1) + "\n", "bad, line 2: longer than .* 1,000,000"),

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from truetally.analysis.finding import Finding, counted, listed
 from truetally.errors import InputError, printable, printable_on
-from truetally.runlog import Run, read, read_all
+from truetally.importers import read, read_all
+from truetally.runlog import Run
 from truetally.runlog.writer import FILE_NAME
 
 ALARM = 1

@@ -2,23 +2,22 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from truetally import limits
-from truetally.errors import InputError, warn
-from truetally.files import LineSplitter
+from truetally.errors import warn
+from truetally.files import READ_ERRORS, unreadable
 
+_BLOCK = 1 << 16
 _SHORT_ENOUGH = 8 << 20
-_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 # What torchrun, mpirun, srun and Ray put before a rank's output.
 _RANK = re.compile(
     r"(?: {0,8}(?:\[[a-z]{0,8} ?\d{1,6}\]:?|\[\d+,\d+\]<std...>:|\d{1,6}: "
     r"|\([^()]{0,99}pid=\d{1,9}[^()]{0,40}\)) ?){1,3}"
 )
-_BETWEEN_BARS = re.compile(r'(?<=\])(?=[^][|{"]{0,80}\d%\|)')
 _PROGRESS_BAR = re.compile(r"\d%\||\d(?:it/s|s/it)[],]")
 
 
@@ -26,77 +25,67 @@ class Damage:
     """Counts what was skipped in one file. `excess` tells of the first line beyond a limit."""
 
     def __init__(self, file: Path, unit: str = "line") -> None:
-        self._file, self._unit = file, unit
+        self.file, self._unit = file, unit
         self.count = 0
         self._first = 0
         self.excess = ""
 
     def note(self, number: int, excess: str = "") -> None:
         self.count += 1
-        self._first = self._first or number
+        self._first = min(self._first or number, number)
         self.excess = self.excess or (excess and f"{self._unit} {number} {excess}")
+
+    def add(self, other: "Damage") -> None:
+        if other.count:
+            self.note(other._first)
+            self.count += other.count - 1
 
     def warn(self) -> None:
         if self.count:
             warn(
-                f"{self._file}: skipped {self.count} damaged {self._unit}(s), "
+                f"{self.file}: skipped {self.count} damaged {self._unit}(s), "
                 f"the first at {self._unit} {self._first}{self.excess and f'; {self.excess}'}"
             )
 
 
-class Lines:
-    """Iterates once over the lines that are not blank, without their ends.
+class Block(NamedTuple):
+    """Whole lines, from line `number` on. Only a file's last line may lack its line feed."""
 
-    `number` is that of the latest line, and `unfinished` says that no line end followed it.
-    `watch`, if set, is shown each line and its number once.
-    """
+    number: int
+    text: str
 
-    def __init__(self, text: TextIO, file: Path) -> None:
-        self.file = file
-        self.damage = Damage(file)
-        self.number = 0
-        self.unfinished = False
-        self.watch: Callable[[str, int], None] | None = None
-        self._again: list[str] = []
-        self._rest = self._split(text)
 
-    def __iter__(self) -> Iterator[str]:
-        while self._again:
-            yield self._again.pop()
-        # `yield from` would close the source when a loop over these lines is left early.
-        for line in self._rest:  # noqa: UP028
-            yield line
+def blocks(text: TextIO, damage: Damage) -> Iterator[Block]:
+    """Yield a text in blocks, without colour codes. A line beyond the limit comes out blank."""
+    longest, excess = _line_limit(damage.file)
+    number = 1
+    try:
+        while block := text.read(_BLOCK):
+            rest = text.readline(longest)
+            if len(rest) == longest:
+                while rest and not rest.endswith("\n"):
+                    rest = text.readline(_BLOCK)
+                damage.note(number + block.count("\n"), excess)
+                block, rest = block[: block.rfind("\n") + 1], "\n"
+            block = (block + rest).replace("\N{NO-BREAK SPACE}", " ")  # from a log that was pasted
+            yield Block(number, _COLOUR.sub("", block) if "\x1b" in block else block)
+            number += block.count("\n")
+    except READ_ERRORS as error:
+        if number == 1:
+            raise
+        # As when a job dies while it compresses its log: what came before is still good.
+        warn(f"{unreadable(damage.file, error)}; only its first {number - 1:,} lines are used")
 
-    def put_back(self, line: str) -> None:
-        """Have the next iteration begin with the line that was just read."""
-        self._again.append(line)
 
-    def skip(self, excess: str = "") -> None:
-        """Count the latest line as damaged, or as beyond the limit that `excess` gives."""
-        self.damage.note(self.number, excess)
-
-    def _split(self, text: TextIO) -> Iterator[str]:
-        longest, excess = _line_limit(self.file)
-        splitter = LineSplitter(text, longest)
-        try:
-            for block in splitter:
-                self.unfinished = splitter.unfinished
-                for line in block:
-                    self.number += 1
-                    if line is None:
-                        self.skip(excess)
-                    elif line and not line.isspace():
-                        # Some ways of saving a console lose the returns between its bars.
-                        is_glued = self.watch and line.count("%|") > 1
-                        for part in _BETWEEN_BARS.split(line) if is_glued else (line,):
-                            if self.watch:
-                                self.watch(part, self.number)
-                            yield part
-        except InputError as error:
-            if not self.number:
-                raise
-            # As when a job dies while it compresses its log: what came before is still good.
-            warn(f"{error}; only its first {self.number:,} lines are used")
+def numbered(source: Iterable[Block]) -> Iterator[tuple[int, str]]:
+    """Yield each line that is not blank with its number, and with its line feed if it has one."""
+    for first, text in source:
+        *ended, last = text.split("\n")
+        for number, line in enumerate(ended, first):
+            if line and not line.isspace():
+                yield number, line + "\n"
+        if last.strip():
+            yield first + len(ended), last
 
 
 def _line_limit(file: Path) -> tuple[int, str]:
@@ -110,25 +99,13 @@ def _line_limit(file: Path) -> tuple[int, str]:
 
 
 def plain(line: str) -> str:
-    r"""Return a line without colour codes and rank prefixes.
+    """Return a line without its rank's prefix and its line feed.
 
-    >>> plain("[rank3]: \x1b[32mstep,loss\x1b[0m")
+    >>> plain("[rank3]: step,loss")
     'step,loss'
     """
-    if "\x1b" in line:
-        line = _COLOUR.sub("", line)
-    line = line.replace("\N{NO-BREAK SPACE}", " ")  # from a log that was pasted
     prefix = _RANK.match(line)
-    return line[prefix.end() :] if prefix else line
-
-
-def layout(line: str) -> str:
-    """Return what a log's rows have in common, for a pattern to be tried on once.
-
-    >>> layout("step 12: loss 2.5")
-    'step 00: loss 0.0'
-    """
-    return line.encode(errors="replace").translate(_ZEROS).decode()
+    return line[prefix.end() if prefix else 0 :].removesuffix("\n")
 
 
 def is_chatter(line: str) -> bool:

@@ -2,15 +2,16 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from truetally import limits
 from truetally.errors import InputError
 from truetally.report import Report
-from truetally.runlog.lines import Lines, is_chatter, plain
+from truetally.runlog.lines import Block, Damage, is_chatter, numbered, plain
 from truetally.runlog.run import Attempt, Gap, Restart
 from truetally.runlog.windows import MALFORMED, Keys, StoredWindow
 from truetally.runlog.writer import FORMAT
@@ -56,17 +57,17 @@ def recognises(line: str) -> bool:
     return '{"' in line and ('"truetally":' in line or ('"window":' in line and '"states"' in line))
 
 
-def parse(lines: Lines) -> Sequence[Attempt]:
+def parse(blocks: Iterable[Block], damage: Damage) -> Sequence[Attempt]:
     """Return the runs of a log, with the one that was written to last at the end."""
-    log = _Log(lines)
-    for line in lines:
+    log = _Log(damage.file)
+    for number, line in numbered(blocks):
         if _has_too_many_keys(line):
-            lines.skip(f"has more keys than the limit of {limits.WINDOW_KEYS:,}")
+            damage.note(number, f"has more keys than the limit of {limits.WINDOW_KEYS:,}")
         elif not log.takes(line):
             line = plain(line)
             start = line.find('{"')
             if not (log.takes(line[start:]) if start >= 0 else is_chatter(line)):
-                lines.skip()
+                damage.note(number)
     return log
 
 
@@ -81,8 +82,8 @@ def _has_too_many_keys(line: str) -> bool:
 class _Log(Sequence[Attempt]):
     """A run is put together only when it is asked for, as many may build on the same windows."""
 
-    def __init__(self, lines: Lines) -> None:
-        self._file = lines.file
+    def __init__(self, file: Path) -> None:
+        self._file = file
         self._branches: dict[str, _Branch] = {}
         self._shapes: dict[Keys, Keys] = {}
         self._steps: dict[tuple[str, int], int] = {}

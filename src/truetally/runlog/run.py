@@ -14,8 +14,7 @@ from truetally.report import Formula, Report, derive
 from truetally.report.report import WALL_SHARE
 from truetally.runlog import table
 from truetally.runlog.printed import PrintedRows
-from truetally.runlog.totals import total_of
-from truetally.runlog.windows import cannot_merge, figures_of, states_of
+from truetally.runlog.windows import cannot_merge, figures_of, states_of, total_of
 
 OWN_FORMAT = "truetally"
 _SPOILED = Recorded("invalid")

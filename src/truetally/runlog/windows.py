@@ -10,6 +10,7 @@ from truetally.errors import InputError
 from truetally.report import Report
 from truetally.states import Elapsed, Invalid, State, codec
 from truetally.states.elapsed import NO_TIME
+from truetally.states.invalid import across_windows
 
 Keys = tuple[str, ...]
 Figures = tuple[float, ...]
@@ -115,6 +116,18 @@ def states_of(report: Report, only: Names = None) -> tuple[Mapping[str, State], 
     if isinstance(report, StoredWindow) and report.text is not None:
         return report._decode(report.text, only)
     return report.states, report.elapsed
+
+
+def total_of(reports: Iterable[Report]) -> Report:
+    """Return what `Report.then` would make of these windows, without keeping their states."""
+    total: dict[str, State] = {}
+    step, elapsed = 0, Elapsed()
+    for report in reports:
+        states, spent = states_of(report)
+        step, elapsed = report.step, elapsed.then(spent)
+        for name, state in states.items():
+            total[name] = across_windows(total[name], state) if name in total else state
+    return Report(total, step=step, elapsed=elapsed)
 
 
 def cannot_merge(source: str) -> InputError:

@@ -1,15 +1,19 @@
 """Files that hold one segment of text on each line."""
 
 import os
+import re
 from collections.abc import Iterator
+from functools import partial
 
 from truetally.errors import InputError
-from truetally.files import STDIN, LineSplitter, open_stdin, open_text
+from truetally.files import STDIN, open_text
 
 __all__ = ["LINE_CHARACTERS", "STDIN", "open_text", "read_lines", "stream_lines"]
 
 LINE_CHARACTERS = 1_000_000
 """The longest segment that a file may hold."""
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def stream_lines(path: str | os.PathLike[str] | None) -> Iterator[str]:
@@ -19,24 +23,22 @@ def stream_lines(path: str | os.PathLike[str] | None) -> Iterator[str]:
     sentences. A file without any line feed is split at its carriage returns.
     """
     name = STDIN if path is None else path
-    with open_stdin() if path is None else open_text(path) as text:
-        number, splitter = 0, LineSplitter(text, LINE_CHARACTERS + len("\r\r"))
-        for block in splitter:
-            for line in block:
-                number += 1
-                if line is not None and "\0" in line:
-                    raise InputError(
-                        f"{name} holds NUL characters; if it is UTF-16, save it as UTF-8"
-                    )
-                if line is None or len(segment := line.rstrip("\r")) > LINE_CHARACTERS:
-                    raise InputError(
-                        f"{name}, line {number}: longer than the limit of {LINE_CHARACTERS:,} "
-                        "characters; put one segment on each line"
-                    )
-                if splitter.unfinished and number == 1:
-                    yield from line.removesuffix("\r").split("\r")
-                else:
-                    yield segment
+    with open_text(path, errors="surrogateescape") as text:
+        lines = iter(partial(text.readline, LINE_CHARACTERS + len("\r\r\n")), "")
+        for number, line in enumerate(lines, start=1):
+            if "\0" in line:
+                raise InputError(f"{name} holds NUL characters; if it is UTF-16, save it as UTF-8")
+            if not line.isascii() and _UNDECODED.search(line):
+                raise InputError(f"{name}, line {number}: not valid utf-8; save it as UTF-8")
+            if len(segment := line.rstrip("\r\n")) > LINE_CHARACTERS:
+                raise InputError(
+                    f"{name}, line {number}: longer than the limit of {LINE_CHARACTERS:,} "
+                    "characters; put one segment on each line"
+                )
+            if number == 1 and not line.endswith("\n"):
+                yield from line.removesuffix("\r").split("\r")
+            else:
+                yield segment
 
 
 def read_lines(path: str | os.PathLike[str]) -> list[str]:

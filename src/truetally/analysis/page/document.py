@@ -17,7 +17,8 @@ from truetally.analysis.page.numerics import format_data, numerics_data
 from truetally.analysis.page.runs import ShownRun, shown_runs
 from truetally.analysis.page.timing import time_data
 from truetally.errors import InputError, printable
-from truetally.runlog import Run, read
+from truetally.importers import read
+from truetally.runlog import Run
 from truetally.version import __version__
 
 RunOrPath = Run | str | os.PathLike[str]

@@ -11,7 +11,8 @@ from truetally.analysis.checks import findings_in
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import Finding
 from truetally.errors import InputError, TallyWarning
-from truetally.runlog import Run, read_all
+from truetally.importers import read_all
+from truetally.runlog import Run
 
 _MOST_ATTEMPTS = 10  # for the whole page
 _PLAIN_NAMES = ("tally.jsonl", "trainer_state.json", "metrics.csv")

@@ -1,0 +1,120 @@
+"""What a home-made loop prints or saves: text, progress bars, JSON and tables."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from truetally.importers import names
+from truetally.importers.names import MEAN, TOTAL
+from truetally.importers.records import Format, Records, Sample
+from truetally.importers.syntax import columns
+
+_START = r"(?:^|[:\]-] ?)"  # of a line, or of a logger's message
+
+
+def means(rows: Records) -> Records:
+    """Put each figure's mean so far, as in "2.5 (2.7)", in the place of its latest value."""
+    return rows.plus({n: rows[n + MEAN] for n in rows.keys if n + MEAN in rows})
+
+
+def _text(records: list[Records]) -> Iterator[Records]:
+    """Of a validation's batches, only the means at the last one are of the whole set."""
+    for rows in records:
+        averaged = [name for name in rows.keys if name + MEAN in rows]
+        if rows.is_held_out and "batch" + TOTAL in rows and "batch" in rows:
+            others = [name for name in rows.keys if name not in (*averaged, rows.epoch)]
+            is_last = rows["batch"] >= rows["batch" + TOTAL] - 1
+            if averaged:
+                yield means(rows.where(is_last)).without(*others, "batch" + TOTAL)
+            elif not any(r.is_held_out and r.losses and "batch" not in r for r in records):
+                yield rows.as_stray()
+        else:  # a lone bracket may hold anything
+            yield means(rows) if rows.is_held_out and len(averaged) > 1 else rows
+
+
+def _bars(records: list[Records]) -> Iterator[Records]:
+    for rows in records:
+        rows = rows.where(rows["batch"] > 0)  # it shows what the bar before it showed
+        epochs = rows.get(rows.epoch)
+        if rows.is_held_out or not len(rows):
+            continue
+        if epochs[-1] > epochs[0] and (abs(epochs - rows["batch"]) <= 1).all():  # it counts those
+            total = {f"{rows.epoch}{TOTAL}": rows.get("batch" + TOTAL)}
+            rows = rows.plus(total).without("batch", "batch" + TOTAL)
+        held_out = [name for name, key in rows.keys.items() if names.is_held_out(key)]
+        yield rows.without(*held_out)
+        for name in held_out:  # a bar goes on showing the last validation's figures
+            changed = rows.where(np.diff(rows[name], prepend=np.inf) != 0)
+            yield changed.without(*(n for n in rows.keys if n != name and n not in rows.counters))
+
+
+TEXT = Format(
+    "text",
+    signs=(
+        rf"{_START}\[(?P<epoch>\d+), +(?P<batch>\d+)\](?= loss)",
+        rf"{_START}\[ *(?P<epoch>\d+)/(?P<epoch_of>\d+)\] ?\[ *(?P<batch>\d+)/(?P<batch_of>\d+)\]",
+        r"^\[ *(?P<step>\d+) */ *(?P<step_of>\d+)\](?=:? *[A-Za-z_ ]{0,16}[Ll]oss)",
+        r"^loss: (?P<loss>\S+) +\[ *(?P<batch>\d+)/ *(?P<batch_of>\d+)\]",
+    ),
+    correct=_text,
+    is_general=True,
+    samples=(
+        Sample(
+            "INFO:root:[1,  200] loss: 2.5\nINFO:root:[1,  400] loss: 2.25\n"
+            "INFO:root:[2,  200] loss: 2.0",
+            {400: {"loss": 2.25}, 600: {"loss": 2.0, "epoch": 2}},
+        ),
+        Sample(
+            "epoch is [1/2], mini-batch is [6/6], loss is 2.5\n"
+            "epoch is [2/2], mini-batch is [3/6], loss is 1.5",
+            {6: {"loss": 2.5}, 9: {"loss": 1.5}},
+        ),
+        Sample(
+            "step 1 | loss 2.5\nstep 2 | load 0.1s | loss 2.25\n[resumed] step 3 | loss 2.0",
+            {2: {"loss": 2.25, "load": 0.1}, 3: {"loss": 2.0}},
+        ),
+    ),
+)
+BARS = Format(
+    "progress bar",
+    correct=_bars,
+    is_redrawn=True,
+    is_general=True,
+    samples=(
+        Sample(
+            "Epoch 1:  50%|# | 1/2 [00:01<00:01, 1.0it/s, loss=2.5]\n"
+            "Epoch 2:  50%|# | 1/2 [00:01<00:01, 1.0it/s, loss=1.5]\n"
+            "Epoch 2: 100%|##| 2/2 [00:02<00:00, 1.0it/s, loss=1.25]\n"
+            "Epoch 3:  50%|# | 1/2 [00:01<00:01, 1.0it/s, loss=1.0]",
+            {1: {"loss": 2.5}, 4: {"loss": 1.25}},
+        ),
+    ),
+)
+JSON = Format(
+    "JSON",
+    is_general=True,
+    is_alone=True,
+    samples=(Sample('{"step": 1, "loss": 2.5}\n{"step": 2, "loss": 1.5}', {2: {"loss": 1.5}}),),
+)
+TABLE = Format(
+    "CSV",
+    is_general=True,
+    samples=(Sample("Epoch;Train Loss\n1;2,5\n2;1,5", {2: {"loss": 1.5}}),),
+)
+COLUMNS = Format(
+    "table",
+    correct=columns.under_headers,
+    is_redrawn=True,
+    is_general=True,
+    samples=(
+        Sample(
+            "epoch  train_loss  valid_loss  time\n0  2.5  2.75  00:12\nSaved.\nSaved.\nSaved.\n"
+            "1  1.5  1.75  00:11\nSaved.\nSaved.\nSaved.",
+            {1: {"loss": 1.5, "valid/loss": 1.75}},
+        ),
+    ),
+)
+PROGRESS = Format("progress", is_general=True)
+"""A bar that may count training's steps: `done` of `total`, after `minutes` and `seconds`."""
+HEADING = Format("heading", is_general=True)
+"""A line of counters alone, or one such as "Evaluation results:", which holds for those beneath."""

@@ -1,0 +1,77 @@
+"""Gives each figure its key."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from truetally.importers import names
+from truetally.importers.formats.loops import JSON
+from truetally.importers.names import AT_STEP
+from truetally.importers.records import Records, merged
+from truetally.importers.selection import Selection
+from truetally.keys import Role
+
+_PREFIXES = ("", "valid/", "test/", "epoch/")
+_A_PART_BESIDE_OTHERS = ("nll_loss", "epoch/loss")
+_THE_LOSS_TOO = ("cost", "CrossEntropyLoss")
+
+
+def keyed(selection: Selection, doubt: Callable[[str], object]) -> Selection:
+    """Return the rows with keys for names. `doubt` is told if several keys may be the loss."""
+    main = selection.main
+
+    def with_keys(rows: Records) -> Records:
+        key = main.format.key if rows.format is JSON else rows.format.key
+        return replace(rows.renamed(lambda n: n if "\0" in n else key(n)), has_keys=True)
+
+    training, others = [*map(with_keys, selection.training)], [*map(with_keys, selection.others)]
+    if not main.format.is_explicit:
+        others = [_as_summary(rows, training, main) for rows in others]
+        better = _better_keys(training, others, doubt)
+        training, others = (
+            [rows.renamed(lambda key: better.get(key, key)) for rows in some]
+            for some in (training, others)
+        )
+    return replace(selection, training=training, others=others)
+
+
+def _as_summary(rows: Records, training: list[Records], main: Records) -> Records:
+    """A second reading of the loss, such as an epoch's mean, must not join each step's curve."""
+    clashes = any(name in own for own in training for name in rows.objectives)
+    is_rare = AT_STEP not in rows and 2 * len(rows) <= sum(map(len, training))
+    has_loss = any(name in rows.losses for name in rows.objectives)
+    if not (main.objectives and (clashes or (has_loss and is_rare))):
+        return rows
+    prefix = "epoch/" if rows.epoch or main.epoch else "summary/"
+    moved = {key for key in rows.keys if key != rows.epoch and not names.is_held_out(key)}
+    return rows.renamed(lambda key: prefix + key if key in moved else key)
+
+
+def _better_keys(
+    training: list[Records], others: list[Records], doubt: Callable[[str], object]
+) -> dict[str, str]:
+    keys = {key for rows in (*training, *others) for key in rows.keys}
+    better: dict[str, str] = {}
+    # What is measured again and again during training is validation, whatever its name.
+    tested, _ = merged(
+        [r for r in (*training, *others) if any(k.startswith("test/") for k in r.keys)]
+    )
+    is_repeated = len(tested) > 1 and tested[0] < max(rows.at[-1] for rows in training)
+    if is_repeated and not any(key.startswith("valid/") for key in keys):
+        better = {key: "valid" + key[4:] for key in keys if key.startswith("test/")}
+    for prefix in _PREFIXES:
+        alike = sorted(k for k in keys if k.startswith(prefix) and is_the_loss(k[len(prefix) :]))
+        if prefix + "loss" in keys:
+            continue
+        if len(alike) == 1:
+            better[alike[0]] = (
+                better.get(alike[0], alike[0]).removesuffix(alike[0][len(prefix) :]) + "loss"
+            )
+        elif alike and not prefix:
+            listed = " or ".join(map(repr, alike))
+            doubt(f": the loss may be {listed}; name it with --loss KEY or loss=")
+    return better
+
+
+def is_the_loss(name: str) -> bool:
+    is_whole = names.role(name) is Role.LOSS and names.split_of(name)[0] is None
+    return (is_whole and name not in _A_PART_BESIDE_OTHERS) or name in _THE_LOSS_TOO

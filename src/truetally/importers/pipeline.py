@@ -1,0 +1,85 @@
+"""Takes a log's records through each later stage, if they are those of a run."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from truetally.errors import InputError, warn
+from truetally.importers import names
+from truetally.importers.attempts import attempts
+from truetally.importers.context import corrected
+from truetally.importers.formats.loops import TEXT
+from truetally.importers.naming import keyed
+from truetally.importers.numbering import Numbering, Survey
+from truetally.importers.records import Log
+from truetally.importers.selection import main_rows
+from truetally.importers.text import Choice, Text
+from truetally.importers.timeline import Timeline
+from truetally.runlog.run import Attempt
+
+_OWN_STEPS = ("step", "global_step", "num_updates", "iteration")
+_ROWS_AMONG_CODE = 20
+_MANY_STEPS = 10
+
+
+def check_step(file: Path, name: str, step: str | None) -> None:
+    if step not in (None, *_OWN_STEPS):
+        raise InputError(f"{file} is a {name} log, whose step is fixed; leave out --step or step=")
+
+
+@np.errstate(all="ignore")  # a log may hold any number
+def runs_of(log: Log, text: Text, file: Path, choice: Choice) -> tuple[str, list[Attempt]] | None:
+    """Return the name of a log's format and its runs, or `None` if it is no log of training."""
+    records = corrected(log.records)
+    main = main_rows(records, choice)
+    if main is not None and not main.counter and not choice.step:
+        records = main.format.add_steps(records)
+        main = main_rows(records, choice)
+    if main is None:
+        return None
+    if main.format.is_explicit and not main.format.is_general and not log.name:
+        check_step(file, main.format.name, choice.step)
+    try:
+        numbering = Numbering(records, main, choice.step)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    if not _is_a_run(numbering, replace(log, records=records), text, file, choice):
+        return None
+    for doubt in numbering.doubts():
+        warn(f"{file}{doubt}")
+    numbered = numbering.numbered(log.notices.plans)
+    selection = keyed(numbered, lambda doubt: None if choice.loss else warn(f"{file}{doubt}"))
+    timeline = Timeline(selection, log.notices.errors)
+    found = list(attempts(timeline, replace(log, records=records), main.format, numbering.unit))
+    return (main.format.name, found) if found else None
+
+
+def _is_a_run(numbering: Numbering, log: Log, text: Text, file: Path, choice: Choice) -> bool:
+    """Tell a log from source code, from prose, and from a table of other data."""
+    main, survey = numbering.selection.main, numbering.survey
+    if main.named(choice.loss):
+        return True
+    # Lines without a loss, such as timings, may show the same counter on its way.
+    counted = Survey([rows for rows in log.records if numbering.counter in rows], numbering.counter)
+    goes_on = counted.has_total and counted.counts and counted.rises >= _MANY_STEPS
+    if text.is_source(file, before=main) and (
+        survey.rises < 2 or counted.rises < _ROWS_AMONG_CODE - 1
+    ):
+        return False
+    if not main.format.is_general:
+        return True
+    if main.format.is_explicit:
+        keys = [key for rows in log.records for key in rows.keys.values()]
+        is_telling = any(
+            names.tells_of_training(k) or k in ("epoch", "wall_time") or "metric" in k for k in keys
+        )
+        return is_telling or bool(choice.loss) or file.name.startswith("metrics.csv")
+    if numbering.unit != "row":
+        is_most_of_it = 3 * survey.rows >= text.lines or bool(log.notices.errors)
+        is_enough = survey.rises >= (1 if is_most_of_it or main.format is not TEXT else 2)
+        return is_enough or (is_most_of_it and survey.rows == 1) or goes_on
+    if main.counters and not survey.counts and survey.unusable < survey.rows / 2:
+        return False  # as in a table with a row for each run
+    telling = sum(names.tells_of_training(name) or name in main.counters for name in main.keys)
+    return survey.rows >= (5 if main.format is TEXT else 3) and telling >= min(2, len(main.keys))

@@ -1,0 +1,183 @@
+"""Finds the records in one line, and the format of each. It keeps nothing from line to line."""
+
+import math
+import re
+from collections.abc import Collection, Container, Iterator, Mapping
+from typing import Any
+
+from truetally.importers import names
+from truetally.importers.failures import rank_of
+from truetally.importers.formats import FORMATS, huggingface, loops
+from truetally.importers.names import RANK, TOTAL
+from truetally.importers.records import Format, Record, Row
+from truetally.importers.syntax import bars, columns, mappings
+from truetally.importers.syntax.numbers import number
+from truetally.importers.syntax.pairs import in_english, pairs
+from truetally.runlog.lines import plain
+
+BROKEN = Record(loops.JSON, {})
+"""Stands for a JSON object or a dict that has lost its end."""
+SPLIT = "\0split "
+
+_SIGNS = [(re.compile(sign), each) for each in FORMATS for sign in each.signs]
+# Most other lines are passed over at once, as they have none of these.
+_WORDS = r"loss|step|ep|it|val|test|acc|rew|ppl|perplex|score|cost|round|train|bleu|prec@|f1|auc"
+_WORDS += r"|mse|iou|batch"
+_TRAINING_BAR = re.compile(r"(?:train(?:ing)?(?: progress| steps)?|steps?)?:?", re.IGNORECASE)
+_QUOTED = re.compile(r""" {0,99}(?:[rf]?["']|#(?!#)|//|>>>|\+ )|.*\bprint\(""")
+_CLOSING = re.compile(r"finish|done|complet|\bend|took|sav|improve|best|load|resum", re.IGNORECASE)
+_LOOKS_BACK = re.compile(
+    r"\b(?:best|sav(?:ed?|ing)|load(?:ed|ing)?)\b|resum|restor|improve", re.IGNORECASE
+)
+_A_SPLIT = "|".join(names.SPLITS)
+_RESULTS = re.compile(
+    rf"\b({_A_SPLIT})(?: (?:results?|metrics|summary)\W{{0,40}}|:)$"
+    rf"|(?:^|[-:=*\]] |running |start(?:ing)? )({_A_SPLIT})"
+    r"(?: (?:in|on|the|model)[ \w]{0,30})?\W{0,40}$",
+    re.IGNORECASE,
+)
+_A_LOSS = re.compile(
+    r"(?<![\w/])([\w/]{0,40}loss\w{0,40})[^\w\n]{1,8}"
+    r"(?:is |of |was |tensor\()?(?:\d*\.\d|nan|inf\b)",
+    re.IGNORECASE,
+)
+_LONGEST_TEXT = 100_000
+_LONGEST_HEADING = 160
+
+
+def marked(row: Container[str], otherwise: Format, *, in_table: bool = False) -> Format:
+    """Return the format whose marks a record or a table's header bears."""
+    for each in FORMATS:
+        for marks in each.headers if in_table else each.marks:
+            if all(name in row for name in marks):
+                return each
+    return otherwise
+
+
+def records_of(document: Mapping[str, Any]) -> list[Record]:
+    """Return the records of a JSON object: its own, or those of the history that it holds."""
+    if isinstance(history := document.get("log_history"), list):
+        planned = {"step" + TOTAL: number(str(document.get("max_steps"))) or math.nan}
+        rows = (mappings.row_of(row) for row in history if isinstance(row, dict))
+        return [Record(huggingface.STATE, row | planned) for row in rows]
+    rows = (mappings.row_of(row) for row in mappings.history(document) or [document])
+    return [Record(marked(row, loops.JSON), row) for row in rows if row]
+
+
+def accounts_for_its_line(record: Record) -> bool:
+    """Say whether a record has its line's loss, or is of a format that knows where that is."""
+    is_known = not record.format.is_general or record.format is loops.COLUMNS
+    return is_known or any(names.role(name).is_loss for name in record.row)
+
+
+def shows_a_loss(line: str) -> bool:
+    """Say whether a line seems to give a loss, in whatever syntax."""
+    found = _A_LOSS.finditer(line, 0, _LONGEST_TEXT)
+    return any(names.role(loss[1]).is_loss for loss in found) and not _QUOTED.match(plain(line))
+
+
+class Recogniser:
+    """`chosen` are the names that the user gave, which count as telling of training."""
+
+    def __init__(self, chosen: Collection[str]) -> None:
+        self._chosen = {spelling for name in chosen for spelling in (name, names.spelled(name))}
+        words = [re.escape(re.split(r"[_/ ]", name.lower())[-1]) for name in chosen]
+        self._words = re.compile("|".join([_WORDS, *words]))
+
+    def __call__(self, raw: str) -> list[Record]:
+        line = plain(raw)
+        found: list[Record] = []
+        for text, bar in bars.pieces(line):
+            found += self._bar(text, bar) if bar else self._printed(plain(text))
+        if len(line) < len(raw) or raw.startswith("["):
+            for record in found:
+                if record.row and (rank := rank_of(raw)) is not None:
+                    record.row[RANK] = rank
+        return found
+
+    def _printed(self, text: str) -> list[Record]:
+        text = text.rstrip("\b \t").rpartition("\b")[2]  # Keras draws its line again after these
+        opening = mappings.OPENING.search(text)
+        if _QUOTED.match(text, 0, opening.start() if opening else _LONGEST_TEXT):
+            return []
+        if len(text) <= _LONGEST_TEXT and (signed := _signed(text)) is not None:
+            return signed
+        if opening:
+            return self._mapping(text[: opening.start()], text[opening.start() :])
+        if len(text) > _LONGEST_TEXT:
+            return []
+        if row := columns.cells(text) or columns.header(text):
+            return [Record(loops.COLUMNS, row)]
+        text = in_english(text)
+        return list(self._text(text)) if self._words.search(text.lower()) else []
+
+    def _mapping(self, before: str, text: str) -> list[Record]:
+        fields = mappings.decoded(text)
+        if fields is None:
+            return [BROKEN] if not before and self._words.search(text) else []
+        found = records_of(fields)
+        if before.strip() and len(before) < _LONGEST_HEADING and len(found) == 1:
+            row = {k: v for k, v in pairs(before).items() if names.counter(k)} | found[0].row
+            if split := names.SPLITS.get("".join(re.findall(r"[a-z]+", before.lower())[-1:])):
+                row = {names.under(split, name): value for name, value in row.items()}
+            found = [Record(marked(row, loops.JSON), row)]
+        is_json = text.startswith('{"')
+        return [each for each in found if is_json or self._is_telling(each.row)]
+
+    def _text(self, text: str) -> Iterator[Record]:
+        row = pairs(text)
+        if self._is_telling(row):
+            start = _A_LOSS.search(text)
+            looks_back = _LOOKS_BACK.search(text, 0, start.end(1) if start else len(text))
+            yield Record(loops.TEXT, row, "remark" if looks_back else "row")
+        elif len(text) < _LONGEST_HEADING:
+            if row and all(map(names.counter, row)) and not _CLOSING.search(text):
+                yield Record(loops.HEADING, row)
+            elif not row and (opens := _RESULTS.search(text)):
+                split = names.SPLITS[(opens[1] or opens[2]).lower()]
+                yield Record(loops.HEADING, {SPLIT + split: math.nan})
+
+    def _bar(self, description: str, bar: re.Match[str]) -> Iterator[Record]:
+        if signed := _signed(description + bar[0]):
+            yield from signed
+            return
+        done, total = int(bar["done"]), bar["total"] and int(bar["total"])
+        if total and _TRAINING_BAR.fullmatch(description.strip()):
+            clock = [int(part or 0) for part in reversed((bar["clock"] or "").split(":"))]
+            time = dict(zip(("seconds", "minutes", "hours"), clock, strict=False))
+            yield Record(loops.PROGRESS, {"done": done, "total": total, **time})
+        if row := columns.cells(description):
+            yield Record(loops.COLUMNS, row)
+        elif any(map(names.is_measure, row := pairs(f"{description} | {bar['postfix'] or ''}"))):
+            split = names.SPLITS.get("".join(re.findall(r"[a-z]+", description.lower())[:1]))
+            row = {names.under(split or "train", name): value for name, value in row.items()}
+            row |= {"batch": done} | ({"batch" + TOTAL: total} if total else {})
+            if description.strip(": ").lower() in ("epoch", "epochs"):
+                row = {name.replace("batch", "epoch"): v for name, v in row.items()} | {
+                    "batch": done
+                }
+            yield Record(loops.BARS, row)
+
+    def _is_telling(self, row: Row) -> bool:
+        if any(map(names.tells_of_training, row)):
+            return True
+        is_chosen = any(self._chosen & {name, names.key_of(name)} for name in row)
+        return is_chosen and not all(map(names.counter, row))
+
+
+def _signed(text: str) -> list[Record] | None:
+    """Return the record of a line that bears a format's sign, if it has figures."""
+    for pattern, each in _SIGNS:
+        if sign := pattern.search(text):
+            printed = {name: text for name, text in sign.groupdict().items() if text}
+            split = names.SPLITS[printed.pop("split", "train")]
+            row = {
+                name.removesuffix("_of") + TOTAL * name.endswith("_of"): value
+                for name, text in printed.items()
+                if (value := number(text)) is not None
+            }
+            more = each.fields(sign) if each.fields else pairs(text[sign.end() :])
+            row |= {name: value for name, value in more.items() if name not in row}
+            row = {names.under(split, name): value for name, value in row.items()}
+            return [Record(each, row)] if row else []
+    return None

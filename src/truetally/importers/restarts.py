@@ -1,0 +1,74 @@
+"""Finds out why a log's steps go backward: a restart, a rank that lags, or one damaged number.
+
+A *process* is a stretch of training between two restarts.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from truetally.importers.records import Flags, Floats, Ints
+
+_FAR = 10  # strides
+
+
+class Processes(NamedTuple):
+    """The index of each process's first row, the rows that are `copies`, and the `odd` ones."""
+
+    starts: list[int]
+    copies: Flags
+    odd: Flags
+
+
+def processes(steps: Floats, losses: Floats, ranks: Floats, after_failure: Flags) -> Processes:
+    """Look at the training rows, in the order printed."""
+    found = Processes([0], np.zeros(len(steps), bool), _odd(steps))
+    moves = np.diff(steps)
+    rises, falls, repeats = (int(each.sum()) for each in (moves > 0, moves < 0, moves == 0))
+    # A table that was sorted by something else is one run.
+    if not falls or (falls > 2 and rises <= falls and repeats <= rises):
+        return found
+    # Ranks that print without their names, and out of turn. Else these are short runs.
+    is_mixed = repeats + falls > max(1, rises // 4) and (repeats > 0 or steps.max() > 3)
+    twins, has_copies = _twins(steps, losses), False
+    recent: list[float] = []
+    by_rank: dict[float, float] = {}
+    for index, (step, rank) in enumerate(
+        zip(steps.data, np.nan_to_num(ranks, nan=-1).data, strict=True)
+    ):
+        if recent and step < recent[-1]:
+            # A seeded run repeats its figures too, which is the likelier just after a failure.
+            if twins[index] >= found.starts[-1] and (has_copies or not after_failure[index]):
+                found.copies[index], found.odd[index], has_copies = True, False, True
+                continue
+            if rank >= 0 and by_rank.get(rank, step) <= step and not after_failure[index]:
+                found.copies[index], found.odd[index], by_rank[rank] = True, False, step
+                continue
+            if is_mixed and step in recent:
+                found.odd[index] = False
+                continue
+            if found.odd[index]:
+                continue
+            found.starts.append(index)
+            recent, by_rank = [], {}
+        if not recent or (step > recent[-1] and not found.odd[index]):
+            recent = [*recent[-2:], step]
+        by_rank[rank] = step
+    return found
+
+
+def _odd(steps: Floats) -> Flags:
+    """Mark each row whose step is far from those around it, while they go on as before."""
+    before, here, after = steps[:-2], steps[1:-1], steps[2:]
+    gap = after - before
+    is_far = ((here < before) & (after - here > 2 * gap)) | (here - after > _FAR * gap)
+    return np.concatenate([[False], (gap > 0) & is_far, [False]])[: len(steps)]
+
+
+def _twins(steps: Floats, losses: Floats) -> Ints:
+    """Return for each row the latest earlier one with its step and its loss, or -1."""
+    bits = np.ascontiguousarray(losses).view(np.int64)
+    order, twins = np.lexsort((bits, steps)), np.full(len(steps), -1)
+    is_same = (np.diff(steps[order]) == 0) & (np.diff(bits[order]) == 0)
+    twins[order[1:][is_same]] = order[:-1][is_same]
+    return twins

@@ -1,0 +1,95 @@
+"""Decides which of a log's records are its training rows, and which belong beside them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from truetally.importers import names
+from truetally.importers.formats.loops import BARS, JSON, PROGRESS, TEXT
+from truetally.importers.names import FINISHED
+from truetally.importers.records import Records
+from truetally.importers.text import Choice
+from truetally.keys import Role
+
+_RECURRENT = 3  # rows
+_COMMON = 4  # a kind of row is common if no other with a loss is so many times more so
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`main` is the commonest kind of training row, and is among `training`."""
+
+    main: Records
+    training: list[Records]
+    others: list[Records]
+    strays: list[Records]
+
+
+def main_rows(records: Sequence[Records], choice: Choice) -> Records | None:
+    """Return the commonest kind of row that has a loss, all else being equal."""
+    most = max((len(rows) for rows in records if rows.objectives), default=0)
+
+    def merit(rows: Records) -> tuple[int, ...]:
+        is_known = not rows.format.is_general
+        is_recurrent = is_known or len(rows) >= _RECURRENT
+        is_common = _COMMON * len(rows) >= most
+        return (
+            rows.named(choice.step) is not None,
+            rows.named(choice.loss) is not None,
+            rows.format.is_explicit and (bool(rows.objectives) or len(rows) >= _RECURRENT),
+            bool(rows.objectives) and is_recurrent,
+            is_recurrent,
+            bool(rows.objectives),
+            rows.format is not BARS,
+            bool(rows.counters) or "loss" in rows.keys.values(),
+            is_known,
+            not rows.is_held_out,
+            is_common and rows.counter is not None,
+            (is_common or rows.format.is_explicit) and "loss" in rows.keys.values(),
+            len(rows),
+            rows.standing == "row",
+        )
+
+    def is_possible(rows: Records) -> bool:
+        keys = rows.keys.values()
+        plainly = (Role.ACCURACY, Role.PERPLEXITY, Role.ERROR)
+        is_plain = any(names.role(key) in plainly for key in keys) or rows.is_held_out
+        is_plain = is_plain or bool(rows.losses) or {"value", "valid/value"} <= set(keys)
+        is_chosen = rows.named(choice.loss) or rows.named(choice.step)
+        is_explicit = rows.format.is_explicit and rows.format.step in rows
+        return bool(is_chosen or is_explicit or rows.objectives or (rows.counters and is_plain))
+
+    possible = (r for r in records if r.format is not PROGRESS and r.standing != "stray")
+    return max(filter(is_possible, possible), key=merit, default=None)
+
+
+def select(records: Sequence[Records], main: Records, counter: str | None) -> Selection:
+    """A row with another counter, or with its loss under another name, is not training's."""
+    found = Selection(main, [], [], [])
+    marks = set(main.objectives or main.measures)
+    for rows in records:
+        if rows.format is PROGRESS or (rows.format is BARS and main.format is not BARS):
+            continue  # beside printed rows, a bar only repeats them
+        if rows is not main and (rows.standing == "stray" or not _belongs(rows, main)):
+            found.strays.append(rows)
+            continue
+        is_alike = rows is main or (
+            marks & rows.columns.keys() and counter in (None, *rows.columns)
+        )
+        if is_alike and rows.standing == main.standing == "remark":
+            rows = replace(rows, standing="row")  # a word that every row has means nothing
+        is_sure = rows.standing == "row" or counter is not None
+        (found.training if is_alike and is_sure and FINISHED not in rows else found.others).append(
+            rows
+        )
+    return found
+
+
+def _belongs(rows: Records, main: Records) -> bool:
+    """Leave out the lines that only look like rows beside a run's own."""
+    if main.format.is_explicit or rows.format.is_explicit:
+        return rows.format is main.format
+    if rows.format is TEXT:
+        return not main.format.is_alone
+    if rows.format is JSON and not rows.counters and rows.format is not main.format:
+        return len(rows) > 1 and not (main.format.signs and main.format.is_alone)
+    return rows.format is not JSON or bool(rows.counters) or len(rows) > 1

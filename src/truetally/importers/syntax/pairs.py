@@ -1,0 +1,137 @@
+"""Free text in which each number follows its name, as in `step 10/500 | loss: 2.5 | lr=1e-3`."""
+
+import re
+from functools import lru_cache
+
+from truetally.importers import names
+from truetally.importers.names import MEAN, TOTAL
+from truetally.importers.records import Row
+from truetally.importers.syntax.numbers import NUMBER, WRAPPER, narrow, value_of
+
+_WRAPPED = re.compile(WRAPPER)
+_WORD = r"[A-Za-z_][\w/@.%-]{0,99}(?: ?\([^()\s]{1,12}\))?"
+_PAIR = re.compile(
+    rf"(?<![\w/@.%'])(?<!\w-)(?P<name>{_WORD}(?: (?!(?i:nan|inf)\b){_WORD}){{0,3}})"
+    rf"(?:\s{{0,16}}(?:[:=]|-+>)\s{{0,16}}|\s{{1,16}}#?|(?=[\[(]))(?:[\[(] {{0,9}})?"
+    rf"(?P<value>{NUMBER})"
+    rf"(?: {{0,9}}(?:/|of ) {{0,9}}(?P<total>\d{{1,3}}(?:,\d{{3}})+|\d{{1,15}})(?![\d.]\d))?"
+    r"(?: ?(?:%|(?:[mu]?s|secs?|seconds|mins?|[KMG]i?B|[a-z]{1,8}/s(?:ec)?)(?![\w/:=])(?! \d))"
+    r"|th|st|nd|rd)?"
+    r"(?!\w|[:.-]\d| ?--?> ?\d)"  # an arrow follows a former value
+    rf"(?: ?\( {{0,9}}(?P<mean>{NUMBER})\))?"
+    # The batches of an epoch, as in "Epoch: [3][10/500]" and "Epoch 3 (10/500)".
+    r"(?:\]?[ :,|-]{0,9}[\[(]? {0,9}(?P<batch>\d{1,12}) {0,9}/ {0,9}(?P<batches>\d{1,12}))?"
+)
+_CELL_VALUE = re.compile(rf" {{0,9}}(?:{WRAPPER})?({NUMBER})(?![\d:.])")
+_CLOCK = re.compile(r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?")
+_AT_A_STEP = re.compile(
+    r"([Ll]oss|[Cc]ost|[Aa]ccuracy) (?:at|after|for|in|on|of) (?:the )?"
+    r"((?i:step|epoch|iter\w{0,5}|batch) \d+) ?(?::|=| is| was)"
+)
+_GLUED = re.compile(r"\b((?i:epoch|step|iter|iteration|batch))(?=\d+(?![\w.-]))")
+_SPLIT = re.compile(rf"(?<![\w./-])({'|'.join(names.SPLITS)})(?![\w./-])", re.IGNORECASE)
+_LEVEL = re.compile(r".*\b(?:INFO|DEBUG|WARNING|NOTICE|I\d{4})\b[ -]*")
+_FILLER = re.compile(rf"(?i)^(?:overall|final|current|full) (?=(?:{'|'.join(names.SPLITS)})[ _])")
+_HYPHEN = re.compile(rf"(?i)^({'|'.join(names.SPLITS)})-(?=[a-z])")
+_PROSE = frozenset(
+    "a an and are as at by for from in is not of on than the to was were with after".split()  # noqa: SIM905
+)
+_NO_COUNTER = frozenset(
+    "best per total warmup max num every last each accumulation logging save".split()  # noqa: SIM905
+)
+_SOURCE_FILES = (".py", ".cpp", ".cc")
+_CHINESE = {"训练": "train", "验证": "val", "测试": "test", "损失": "loss", "准确率": "acc"}
+_CHINESE |= {"平均": "avg", "学习率": "lr", "最佳": "best", "轮次": "epoch", "批次": "batch"}
+_CHINESE_WORD = re.compile(rf"({'|'.join(_CHINESE)})[集值]?")
+_CHINESE_EPOCH = re.compile(r"第 ?(\d+(?:/\d+)?) ?轮")
+
+
+def in_english(text: str) -> str:
+    """Return a text with the few Chinese words that name figures as English ones.
+
+    >>> pairs(in_english("第3轮，训练损失：0.5"))
+    {'epoch': 3, 'train_loss': 0.5}
+    """
+    if text.isascii():
+        return text
+    text = _CHINESE_EPOCH.sub(r" epoch \1 ", narrow(text))
+    return _CHINESE_WORD.sub(lambda word: f" {_CHINESE[word[1]]}", text)
+
+
+def cells(text: str, separator: str) -> Row:
+    """Return the figures of `name: value` cells, whose names may hold anything.
+
+    >>> cells("coco/AP .5: 0.25  eta: 0:00:12", "  ")
+    {'coco/AP .5': 0.25}
+    """
+    row = {}
+    for cell in text.split(separator):
+        name, _, printed = cell.partition(":")
+        if value := _CELL_VALUE.match(printed):
+            row[name.strip()] = value_of(value[1])
+    return row
+
+
+def pairs(text: str) -> Row:
+    """Return the named numbers in a line. A word such as "val" holds for the measures after it.
+
+    >>> pairs("Epoch 3 | Train Loss: 0.5 Acc: 80% | Val Loss: 0.75 Acc: 70% | lr 1e-3")
+    {'epoch': 3, 'train_loss': 0.5, 'acc': 80, 'val_loss': 0.75, 'valid/acc': 70, 'lr': 0.001}
+    """
+    text = _GLUED.sub(r"\1 ", _CLOCK.sub("|", _WRAPPED.sub("", text)))
+    text = _AT_A_STEP.sub(r"\1:", text) + "".join(f" | {m[2]}" for m in _AT_A_STEP.finditer(text))
+    row: Row = {}
+    split = latest = None  # that of the line, and that of the latest name
+    end, measured = 0, False
+    for pair in _PAIR.finditer(text):
+        if word := _SPLIT.findall(text, end, pair.start()):
+            split = latest = names.SPLITS[word[-1].lower()]
+        end, value = pair.end(), value_of(pair["value"])
+        name, named = _name(pair["name"])
+        if name in names.SPLITS and not measured:
+            if "." in pair["value"] and row:  # "epoch 3 | train 0.5 | val 0.6" may be anything
+                row.setdefault(f"{name}_value", value)
+                continue
+            # As in "Train 3" and "Test: [10/50]".
+            named, name = names.SPLITS[name], "batch" if pair["total"] else "epoch"
+            name = "" if type(value) is not int else "epoch" if pair["batch"] else name
+            split = latest = named
+        if names.counter(name):
+            split, latest = named or split, named or latest
+            _add_counter(row, name, pair)
+        elif name and not pair["total"] and (measured or not name.startswith("best_")):
+            is_measure, latest = names.is_measure(name), named or latest
+            key = names.under((latest if is_measure else split) or "train", name)
+            measured |= is_measure
+            if key not in row:
+                row[key] = value
+                row |= {key + MEAN: value_of(pair["mean"])} if pair["mean"] else {}
+    return row
+
+
+def _add_counter(row: Row, name: str, pair: re.Match[str]) -> None:
+    row.setdefault(name, value_of(pair["value"]))
+    if pair["total"]:
+        row.setdefault(name + TOTAL, value_of(pair["total"]))
+    if pair["batch"] and names.counter(name) == names.EPOCH:
+        row["batch"], row["batch" + TOTAL] = int(pair["batch"]), int(pair["batches"])
+
+
+@lru_cache(maxsize=4096)
+def _name(printed: str) -> tuple[str, str | None]:
+    """Return a name, or "" for prose, and the split that it tells of."""
+    printed = _HYPHEN.sub(r"\1 ", _FILLER.sub("", _LEVEL.sub("", printed)))
+    words = [names.spelled(word.rstrip(".")) for word in printed.split()]
+    if words[-1:] in (["is"], ["was"]) or (words[-1:] == ["(EMA)"] and words[0] in names.SPLITS):
+        words.pop()
+    split = next((names.SPLITS[word] for word in words if word in names.SPLITS), None)
+    if words and names.counter(words[-1]) and _NO_COUNTER.isdisjoint(words):
+        return "_".join(words[-2 if "global" in words[-2:] else -1 :]), split
+    # In "finished with loss 0.5" the name is what follows the prose, if that is a measure's.
+    tail = max((place + 1 for place, word in enumerate(words) if word in _PROSE), default=0)
+    name = "_".join(words[tail:]).rstrip(".-")
+    if tail and words[-1] in ("set", "data") and split and names.is_measure(words[0]):
+        name = f"{split}_{words[0]}"  # as in "loss on test set"
+    if name.endswith(_SOURCE_FILES) or name == "inf" or (tail and not names.is_measure(name)):
+        return "", None
+    return name, names.split_of(name)[0]
