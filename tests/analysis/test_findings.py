@@ -120,6 +120,43 @@ FAULTS = {
         {"loss": lambda s, rng: rng.gauss(2 if s >= 200 else 4, 0.01)},
         ("stuck", "loss", 200, "info"),
     ),
+    "a small fall at once, and then none": (
+        {"loss": lambda s, rng: rng.gauss(4.93 if s >= 40 else 5.6, 0.003)},
+        ("stuck", "loss", 40, "warning"),
+    ),
+    "guessing among ten classes": (
+        {"loss": lambda s, rng: rng.gauss(math.log(10) if s >= 40 else 6.8, 0.001)},
+        ("stuck", "loss", 40, "warning"),
+    ),
+    "guessing among 37, as the accuracy confirms": (
+        {
+            "loss": lambda s, rng: rng.gauss(math.log(37) + 0.02 if s >= 40 else 9, 0.01),
+            "acc": lambda _, rng: rng.gauss(100 / 37, 0.3),
+        },
+        ("stuck", "loss", 40, "warning"),
+    ),
+    "a plateau that only happens to lie at ln 10": (
+        {
+            "loss": lambda s, rng: rng.gauss(math.log(10) if s >= 40 else 6.8, 0.001),
+            "acc": lambda *_: 0.55,
+        },
+        ("stuck", "loss", 40, "info"),
+    ),
+    "wild swings": (
+        {"loss": lambda s, rng: 170 if s == 10 else 6 * 28 ** rng.random() ** 2},
+        ("unstable", "loss", 10, "warning"),
+    ),
+    "two levels, and the log ends on the upper": (
+        {"loss": lambda s, rng: falling(s, rng) * (2.6 if s % 500 > 410 or s % 500 == 0 else 1)},
+        ("spike", "loss", 420, "info"),
+    ),
+    "a step up that validation feels too": (
+        {
+            "loss": lambda s, rng: falling(s, rng) * (1.6 if s > 1900 else 1),
+            "valid__loss": lambda s, rng: falling(s, rng) * (1.6 if s > 1900 else 1),
+        },
+        ("divergence", "loss", 1910, "error"),
+    ),
     "overfitting": (
         {"valid__loss": lambda s, _: None if s % 200 else 3 + abs(s - 800) / 1000},
         ("overfit", "valid/loss", 800, "warning"),
@@ -216,6 +253,10 @@ SOUND = {
             (2 - s / 4000) * rng.lognormvariate(0, 0.08) * (1.7 if s % 370 == 0 else 1)
         )
     },
+    "a warm restart": {
+        "loss": lambda s, rng: falling(s, rng) * (1 + 0.4 * math.exp(-(s % 700) / 100)),
+        "lr": lambda s, _: 1 - s % 700 / 700,
+    },
     "negative": {"loss": lambda s, rng: falling(s, rng) - 3},
     "a validation loss that wobbles": {
         "valid__loss": lambda s, rng: (
@@ -270,6 +311,36 @@ SOUND = {
 def test_a_sound_run_raises_no_alarm(case):
     for seed in range(20):
         assert [f for f in check(run_of(seed, **SOUND[case])) if f.is_alarm] == []
+
+
+@pytest.mark.parametrize("factor", [1.24, 1.6])
+@pytest.mark.parametrize("held_out", ["valid__dfl_loss", "valid__mAP50"])
+def test_a_detectors_loss_may_step_up_when_mosaic_ends(factor, held_out):
+    curves = {
+        "loss": lambda *_: None,
+        "box_loss": falling,
+        "dfl_loss": lambda s, rng: (1 + 1 / s) * rng.gauss(factor if s > 90 else 1, 0.005),
+        held_out: lambda s, rng: rng.gauss(0.9 + (1 if "loss" in held_out else -0.8) / s, 0.01),
+    }
+    assert found(run_of(steps=range(1, 101), **curves)) == []
+
+
+def test_a_plateau_is_told_in_figures_that_the_curve_has():
+    assert found(run_of(loss=lambda s, rng: rng.gauss(3.2 + 70 / s, 0.02))) == []  # it still falls
+    run = run_of(loss=lambda s, rng: rng.gauss(2 + 3 * math.exp(-s / 60), 0.001))
+    (finding,) = check(run)
+    (value,) = (report["loss"] for report in run if report.step == finding.step)
+    assert f"about {value:.4g} at step {finding.step}" in finding.message
+
+
+def test_a_spike_is_placed_at_its_jump_though_noise_had_lifted_the_loss():
+    lift = {880: 1.3, 890: 1.3, 900: 4}
+    assert found(run_of(loss=lambda s, rng: falling(s, rng) * lift.get(s, 1)))[0][2] == 900
+
+
+def test_a_short_log_that_ends_in_a_climb_has_diverged():
+    values = [4.5, 3.8, 3.2, 2.7, 2.4, 2.2, 2.0, 3.6, 5.5, 8.8]
+    assert found(run_of(steps=range(10), loss=lambda s, _: values[s]))[0][0] == "divergence"
 
 
 def test_a_window_of_little_data_may_scatter_more():

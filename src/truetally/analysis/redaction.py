@@ -10,7 +10,7 @@ _SECRETS = re.compile(
     # Any value in a query may be a signature, and `requests` prints queries without their host.
     r"|(?P<query>[?&#][\w.%-]+=)[^\s&'\"]+"
     r"|(?P<name>(?:(?<![a-z])(?:token|passw(?:or)?d|secret|signature)|(?:api|access|secret)[_-]?key)"
-    r"['\"]?(?:=|: ?)['\"]?|\b(?:bearer|basic) (?=\S{16}))[^\s,'\"]+"
+    r"['\"]?(?:=|: ?|(?<=['\"]), )['\"]?|\b(?:bearer|basic) (?=\S{16}))[^\s,'\"]+"
     r"|\b(?:hf_|gh[pousr]_|sk-)[\w-]{20,}",
     re.IGNORECASE,
 )

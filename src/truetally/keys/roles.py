@@ -162,6 +162,9 @@ class Roles(Mapping[str, Role]):
         self._assign([key for key in twins if self[key] is not Role.OTHER], Role.VALIDATION_LOSS)
         self._assign([key for key in twins if key not in self._recorded], Role.VALIDATION_LOSS)
         losses = [key for key in held_out if self[key].is_loss]
+        if any(key in twins for key in losses):
+            others = [key for key in losses if key not in twins]
+            self._assign(others, Role.VALIDATION_PART)
         if not any(self[key] is Role.VALIDATION_LOSS for key in losses):
             in_bits = [key for key in held_out if names.stem(key) in ("bpb", "bpc")]
             self._assign(losses or in_bits, Role.VALIDATION_LOSS)

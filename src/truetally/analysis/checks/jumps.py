@@ -153,7 +153,8 @@ def _swings(loss: Curve) -> Finding | None:
     first, later = loss.values[:half], loss.values[half:]
     if len(loss) < _FEWEST_SWINGS or loss.values.min() <= 0:
         return None
-    low, high = np.quantile(later, _SWING_ENDS)
+    low, high = np.quantile(later, _SWING_ENDS, method="lower")
+    high = min(high, np.sort(later)[-_FEWEST_VALUES])  # a spike or two are no swings
     is_wild = low > _CLEAR_OF_ZERO and high > _WILD * low and noise(np.log(later)) > _WILD_LOG_NOISE
     if not is_wild or not _NO_TREND[0] < low / np.quantile(first, _SWING_ENDS[0]) < _NO_TREND[1]:
         return None

@@ -213,7 +213,7 @@ def _stalled(curves: Curves, loss: Curve) -> Finding | None:
     scatter = noise(loss.values[early:])
     if not 0 < begin - end < _SMALL_FALL * begin or scatter > _STEADY * end:
         return None
-    low, high = _fall(loss, slice(early, early + part), slice(-part, None))
+    low, high = _fall(loss, slice(2 * early, 2 * early + part), slice(-part, None))
     start = _arrival(loss, end, max(_NO_CHANGE * end, _NOISES * scatter))
     if start > 2 * early or high > _NO_CHANGE or low > _AT_CHANCE:
         return None

@@ -14,7 +14,10 @@ from truetally.analysis.noise import Floats, noise, running_median, wander
 _LEAST = 0.2  # less does no harm, however steady the loss is
 _LEAST_EARLY = 1.0  # among the first values, which have no level yet
 _MODEST = 0.5  # a warm-up's hump stays under this
-_HARD_BATCH = 1.5  # and a batch that is merely hard, under this
+_HARD_BATCH = 1.25  # and a batch that is merely hard, under this
+
+_ONSET = 0.3  # of its height, at which a spike is taken to begin
+_ALIKE = 0.4  # of its height, from which another value is of its kind
 
 _NOISES = 9  # far beyond Gaussian noise, as a loss has long tails
 _NOISES_PER_DECADE = 3.5  # for a single value: the longer the run, the harder its worst batch
@@ -28,7 +31,8 @@ _ZERO = 0.04  # of a negligible change
 _EARLY = 5
 _BRIEF = 3
 _LEVEL = 9
-_NEIGHBOURS = 50  # enough to tell the noise, and few enough to share it
+_NEIGHBOURS, _MOST_NEIGHBOURS = 50, 200  # enough to tell the noise, and few enough to share it
+_RUN_PARTS = 10  # the noise is taken to be the same within such a fraction of a run
 _FEWEST_NEIGHBOURS = 8
 _SETTLED = 20  # before a spike, to tell the noise without those after it
 
@@ -63,7 +67,10 @@ def rises(curves: Curves, loss: Curve) -> list[Rise]:
             continue
         stop = _first_under(values, start, level[start] + least[start] / 2)
         peak = start + int(np.argmax(values[start : min(stop, start + _NEIGHBOURS)]))
-        rise = Rise(start, peak, stop, level[start])
+        # Noise may have lifted the loss a little before it jumped.
+        climb = values[start : peak + 1] - level[start]
+        jump = np.argmax(climb >= min(_ONSET * climb[-1], _LEAST_EARLY * abs(level[start])))
+        rise = Rise(start + int(jump), peak, stop, level[start])
         if _is_above_noise(loss, rise, spread[peak]):
             found += [] if _is_hard_batch(loss, rise) or _is_hump(values, rise) else [rise]
     return found
@@ -126,20 +133,32 @@ def _is_hump(values: Floats, rise: Rise) -> bool:
 
 def _is_above_noise(loss: Curve, rise: Rise, spread: float) -> bool:
     values, (start, peak, stop, level) = loss.values, rise
-    before, after = values[max(0, start - _NEIGHBOURS) : start], values[stop : stop + _NEIGHBOURS]
+    reach = int(np.clip(len(values) // _RUN_PARTS, _NEIGHBOURS, _MOST_NEIGHBOURS))
+    before, after = values[max(0, start - reach) : start], values[stop : stop + reach]
+    if len(after) >= _LEVEL:  # the few values before it may have been low by chance
+        level = max(level, np.median(after[:_LEVEL]))
     height = values[peak] - level
-    if not height > _NOISES * (scatter := noise(before)):
+    if not height > _TRACE * noise(before[-_NEIGHBOURS:]):
         return False
     around = np.concatenate([before, after])
-    scatter = max(scatter, noise(after[: _NEIGHBOURS // 4]), noise(after), wander(around))
-    # The turmoil that a large spike sets off must not excuse it.
-    if start >= _SETTLED and height > _MODEST * level > negligible(loss):
-        scatter, around = min(scatter, _TURMOIL * wander(before)), before
-    # A hard batch leaves no trace in the next value.
-    excess = values[start:stop] - level
-    is_blip = np.sum(excess > _TRACE * scatter) == 1 and excess.max() < _HARD_BATCH * abs(level)
+    # A smoothed loss's noise shows only over many values, which must hold no other spike.
+    near = np.concatenate([before[-_NEIGHBOURS:], after[:_NEIGHBOURS]])
+    scatter = max(wander(near), noise(before), noise(after))
+    if start < _SETTLED:  # the noise of a steep start is soon gone
+        scatter = max(scatter, noise(around[: start + _LEVEL]))
+    elif height > _MODEST * level > negligible(loss):
+        # The turmoil that a large spike sets off must not excuse it.
+        scatter = min(scatter, _TURMOIL * wander(before[-_NEIGHBOURS:]))
+    # A hard batch leaves no trace in the next value, or has its like nearby.
+    is_alone = np.sum(values[start:stop] - level > _TRACE * scatter) == 1
+    alike = np.sum(around - running_median(around, _LEVEL) > _ALIKE * height)
+    is_blip = height < _HARD_BATCH * abs(level) and (is_alone or alike >= _BRIEF)
     noises = _NOISES + is_blip * _NOISES_PER_DECADE * max(0, np.log10(len(values) / 10))
     if not height > noises * scatter * spread:
         return False
-    is_positive = level > 0 and len(around) and around.min() > 0
-    return not is_positive or np.log(values[peak] / level) > _LOG_NOISES * noise(np.log(around))
+    calm = min((noise(np.log(part)) for part in (before, around) if _is_enough(part)), default=0)
+    return level <= 0 or np.log(values[peak] / level) > _LOG_NOISES * calm
+
+
+def _is_enough(near: Floats) -> bool:
+    return len(near) >= _SETTLED and near.min() > 0

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from truetally.analysis.curves import Flags, Floats, Ints
+from truetally.analysis.curves import Flags, Ints
+from truetally.analysis.noise import Floats
 
 Figure = float | str | None  # a number, a word for what is not finite, or a gap
 
