@@ -1,6 +1,7 @@
 """A small sample of the simulation. `python -m scorecard.verdicts` runs all of it."""
 
 import pytest
+
 from scorecard import verdicts
 
 

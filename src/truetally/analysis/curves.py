@@ -13,6 +13,7 @@ from truetally.analysis.noise import Floats, rise
 from truetally.keys import Role
 from truetally.report.report import WALL_SHARE, Report
 from truetally.runlog import Run
+from truetally.runlog.run import columns_of
 from truetally.runlog.windows import Keys, figures_of, states_of
 from truetally.states import State, Undefined
 from truetally.states.arithmetic import as_float
@@ -86,11 +87,19 @@ class Curves(Mapping[str, Curve]):
 
     def __init__(self, run: Run) -> None:
         self.run, self.roles = run, run.roles
-        self.steps = _counted_on(run)
-        self.seconds = np.fromiter((report.seconds for report in run), np.float64, len(run))
         self._every_window = np.arange(len(run), dtype=np.int64)
         self._parts: dict[str, list[tuple[Ints, Floats, Flags]]] = {}
         self._built: dict[str, Curve] = {}
+        if (printed := columns_of(run)) is not None:
+            self.steps, self.seconds = printed.steps, np.zeros(len(run))
+            for key in printed.all_keys():
+                windows, values = printed.column(key)
+                steps = self.steps if len(windows) == len(run) else self.steps[windows]
+                self._built[key] = Curve(key, windows, steps, values, np.zeros(len(values), bool))
+                self._parts[key] = []
+            return
+        self.steps = _counted_on(run)
+        self.seconds = np.fromiter((report.seconds for report in run), np.float64, len(run))
         reports = enumerate(run)
         while chunk := list(islice(reports, _AT_ONCE)):
             self._take(chunk)

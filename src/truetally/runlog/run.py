@@ -151,8 +151,8 @@ class Run(Sequence[Report]):
     @cached_property
     def roles(self) -> Roles:
         """What each key means: as declared, or else by its state's kind, or else by its name."""
-        if isinstance(self._reports, PrintedRows):
-            return Roles(self._reports.all_keys(), self._declared)
+        if (printed := columns_of(self)) is not None:
+            return Roles(printed.all_keys(), self._declared)
         shapes = dict.fromkeys(figures_of(report)[0] for report in self)
         keys: dict[str, None] = {}
         recorded: dict[str, Recorded] = {}
@@ -243,6 +243,11 @@ class Run(Sequence[Report]):
     def __repr__(self) -> str:
         span = f", steps {self[0].step} to {self[-1].step}" if self else ""
         return f"Run({len(self)} windows{span})"
+
+
+def columns_of(run: Run) -> PrintedRows | None:
+    """Return a run's figures as columns, if it holds them so: millions of Reports take too long."""
+    return run._reports if isinstance(run._reports, PrintedRows) else None
 
 
 def _recorded(report: Report) -> dict[str, Recorded]:
