@@ -8,7 +8,7 @@ from truetally.importers import names
 from truetally.importers.formats.loops import BARS, HEADING, TEXT
 from truetally.importers.names import NULL
 from truetally.importers.recognition import SPLIT
-from truetally.importers.records import LINE, Format, Records, latest, merged, regrouped
+from truetally.importers.records import LINE, Format, Records, merged, regrouped
 from truetally.keys import Role
 
 
@@ -46,30 +46,45 @@ def _under_splits(records: list[Records]) -> Iterator[Records]:
 def _under_headings(records: list[Records]) -> Iterator[Records]:
     """A row without an epoch has that of the latest line with one, such as "Epoch 3/10".
 
-    A row without any counter has all those of a heading.
+    A row without any counter also has the step of a heading, if headings count steps.
     """
     texts = [
         r for r in records if r.format in (TEXT, BARS) or (r.format.signs and not r.format.step)
     ]
-    sources = [rows for rows in records if rows.format is HEADING]
-    sources += [r for r in texts if r.epoch and r.standing == "row" and r.format is not BARS]
-    numbered = [rows.plus({"\0index": np.full(len(rows), i)}) for i, rows in enumerate(sources)]
-    at, (indices,) = merged(numbered, "\0index")
-    takers = {rows for rows in texts if sources and not rows.epoch}
+    # One line such as "epochs: 100" is a setting.
+    headings = [r for r in records if r.format is HEADING and (len(r) > 1 or not _is_plural(r))]
+    with_epochs = [
+        r for r in (*headings, *texts) if r.epoch and r.standing == "row" and r.format is not BARS
+    ]
+    with_steps = [rows for rows in headings if rows.counter and np.ptp(rows[rows.counter]) > 0]
+    takers = {rows for rows in texts if not rows.epoch}
     yield from (rows for rows in records if rows not in takers and rows.format is not HEADING)
     for rows in filter(takers.__contains__, texts):
-        above = np.nan_to_num(latest(at, indices, rows.at), nan=-1)
-        for index in np.unique(above).astype(int).tolist():
-            part, source = rows.where(above == index), sources[index]
-            takes_all = source.format is HEADING and not rows.counters
-            counters = {
-                name: latest(source.at, column, part.at)
-                for name, column in source.columns.items()
-                if index >= 0
-                and (kind := names.counter(name))
-                and (takes_all or kind == names.EPOCH)
-            }
-            yield part.plus(counters, whole=True)
+        for part in _inheriting(rows, with_epochs, of_epochs=True):
+            yield from _inheriting(part, [] if rows.counters else with_steps, of_epochs=False)
+
+
+def _is_plural(rows: Records) -> bool:
+    return all(name.endswith("s") for name in rows.columns)
+
+
+def _inheriting(rows: Records, sources: list[Records], *, of_epochs: bool) -> Iterator[Records]:
+    """Give each row the epoch, or the other counters, of the latest of the sources above it."""
+    if not sources:
+        yield rows
+        return
+    places = np.array([source.at.searchsorted(rows.at) - 1 for source in sources])
+    above = np.array([np.where(p < 0, -1, s.at[p]) for s, p in zip(sources, places, strict=True)])
+    nearest = np.where(above.max(axis=0) < 0, -1, above.argmax(axis=0))
+    yield rows.where(nearest < 0)
+    for index in np.unique(nearest[nearest >= 0]):
+        source, own = sources[index], places[index][nearest == index]
+        counters = (
+            n
+            for n in source.columns
+            if (kind := names.counter(n)) and (kind == names.EPOCH) == of_epochs
+        )
+        yield rows.where(nearest == index).plus({n: source[n][own] for n in counters}, whole=True)
 
 
 def _with_nulls(records: list[Records]) -> Iterator[Records]:

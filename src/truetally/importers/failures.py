@@ -57,6 +57,7 @@ _HARMLESS = re.compile(r"Exception ignored|--- Logging error ---|Exception in th
 _WARNING = re.compile(r"[WIV]\d{4} \d\d:")
 _RANK = re.compile(
     r"\[[Rr]ank ?(\d{1,6})\]|\[default(\d{1,6})\]|local_rank: (\d{1,6})|^ *(\d{1,6}): "
+    r"|^\[(\d{1,6})\]"
 )
 
 _LONGEST_TEXT = 500

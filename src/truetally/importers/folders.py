@@ -36,12 +36,8 @@ def locate(folder: Path) -> Path:
             some = ", ".join(str(log.relative_to(folder)) for log in logs[:8])
             more = ", ..." if len(logs) > 8 else ""
             raise InputError(f"{folder} holds {len(logs)} logs; name one of them: {some}{more}")
-        level = [entry for place in level for entry in entries[place] if _is_entered(entry)]
+        level = [entry for place in level for entry in entries[place] if os.path.isdir(entry)]
     raise InputError(f"cannot read {folder}: it holds no log. The known formats are {KNOWN}")
-
-
-def _is_entered(entry: Path) -> bool:
-    return os.path.isdir(entry) and entry.name != "latest-run"  # W&B's link to one of the others
 
 
 def _logs_in(folder: Path, entries: list[Path]) -> list[Path]:
@@ -55,7 +51,7 @@ def _logs_in(folder: Path, entries: list[Path]) -> list[Path]:
             return found[:1]
     if tensorboard.event_files(folder) or mlflow.run_folders(folder):
         return [folder]
-    if runs := [entry for entry in entries if entry.suffix == ".wandb"]:
+    if runs := [*folder.glob("*.wandb"), *sorted(folder.glob("*run-*/*.wandb"))]:
         return runs
     texts = [entry for entry in entries if _TEXT_LOG.fullmatch(entry.name)]
     # Transformer Engine writes its statistics beside a log of messages, and one for each rank.

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from truetally.errors import InputError
-from truetally.importers.names import AT_STEP, BATCH, PLANNED, RANK, TOTAL
+from truetally.importers.names import AT_STEP, BATCH, LEADING, PLANNED, RANK, TOTAL
 from truetally.importers.notices import Plan
 from truetally.importers.records import LINE, Floats, Ints, Records, as_steps, latest, merged
 from truetally.importers.selection import Selection, select
@@ -64,9 +64,11 @@ class Numbering:
         self.counter = main.named(chosen) if chosen else main.counter or main.epoch
         if main.format.is_explicit and not (chosen and main.format.is_general):
             self.counter = main.format.step
-        elif self.counter is None and chosen is None and RANK in main:
-            ranks = Survey([main], RANK)  # "10: loss 2.5" looks like srun's prefix
-            self.counter = RANK if ranks.rises == ranks.rows - 1 > 1 else None
+        elif self.counter is None and chosen is None:
+            for name in (LEADING, RANK):  # "10: loss 2.5" looks like srun's prefix
+                own = Survey([main], name)
+                if own.rises > max(1, 0.9 * (own.rows - 1)) and (name == LEADING or not own.falls):
+                    self.counter = name
         self.selection = select(records, main, self.counter)
         epoch = main.epoch if main.epoch != self.counter else None
         self.survey = survey = Survey(self.selection.training, self.counter, epoch)
@@ -114,11 +116,12 @@ class Numbering:
     def numbered(self, plans: Sequence[Plan]) -> Selection:
         """Return the rows with `AT_STEP` in the place of their counters, if they have a step."""
         training = self.selection.training
-        at, _ = merged(training)
+        at, (epochs,) = merged(training, self._main.epoch)
+        numbers = _row_numbers(epochs) if self.unit == "row" else epochs
         placed = []
         for rows in training:
             steps = (
-                at.searchsorted(rows.at).astype(np.float64) + 1
+                numbers[at.searchsorted(rows.at)]
                 if self.unit == "row"
                 else self._steps(rows, self.counter)
             )
@@ -190,6 +193,13 @@ class Numbering:
             is_unsure = (epochs > 1) & (not self.survey.carries and not rows.format.is_explicit)
             planned = _or_stated(np.where(is_unsure, np.nan, total), plans, "step", rows.at)
         return planned if (planned > 0).any() else None
+
+
+def _row_numbers(epochs: Floats) -> Floats:
+    """Number rows from 1, and anew where the epoch goes back, as another run begins there."""
+    numbers, is_new = np.arange(len(epochs), dtype=np.float64), np.diff(epochs, prepend=0) < 0
+    is_new &= is_new.mean() < 1 / 3  # or else the epochs are in no order
+    return numbers + 1 - np.maximum.accumulate(numbers * is_new)
 
 
 def _or_stated(totals: Floats, plans: Sequence[Plan], unit: str, at: Ints) -> Floats:

@@ -8,10 +8,10 @@ from typing import Any
 from truetally.importers import names
 from truetally.importers.failures import rank_of
 from truetally.importers.formats import FORMATS, huggingface, loops
-from truetally.importers.names import RANK, TOTAL
+from truetally.importers.names import LEADING, RANK, TOTAL
 from truetally.importers.records import Format, Record, Row
 from truetally.importers.syntax import bars, columns, mappings
-from truetally.importers.syntax.numbers import number
+from truetally.importers.syntax.numbers import NUMBER, number, value_of
 from truetally.importers.syntax.pairs import in_english, pairs
 from truetally.runlog.lines import plain
 
@@ -31,16 +31,18 @@ _LOOKS_BACK = re.compile(
 )
 _A_SPLIT = "|".join(names.SPLITS)
 _RESULTS = re.compile(
-    rf"\b({_A_SPLIT})(?: (?:results?|metrics|summary)\W{{0,40}}|:)$"
+    rf"\b({_A_SPLIT})(?: (?:results?|metrics|summary)\W{{0,40}}|(?: \w+)?:)$"
     rf"|(?:^|[-:=*\]] |running |start(?:ing)? )({_A_SPLIT})"
     r"(?: (?:in|on|the|model)[ \w]{0,30})?\W{0,40}$",
     re.IGNORECASE,
 )
 _A_LOSS = re.compile(
-    r"(?<![\w/])([\w/]{0,40}loss\w{0,40})[^\w\n]{1,8}"
+    r"(?<![\w/])([\w/]{0,40}loss\w{0,40})(?: value)?[^\w\n]{1,8}"
     r"(?:is |of |was |tensor\()?(?:\d*\.\d|nan|inf\b)",
     re.IGNORECASE,
 )
+_LEADING = re.compile(r" *[\[(]?(\d{1,15})[\])]?[\s,|]")
+_ITEM = re.compile(rf"""(?:^ *|\{{)['"]([^'"]{{1,99}})['"]: (?=\S*[.n])({NUMBER})[,}}]?$""")
 _LONGEST_TEXT = 100_000
 _LONGEST_HEADING = 160
 
@@ -96,7 +98,14 @@ class Recogniser:
         return found
 
     def _printed(self, text: str) -> list[Record]:
-        text = text.rstrip("\b \t").rpartition("\b")[2]  # Keras draws its line again after these
+        # After backspaces Keras draws its line again, and others add only a count.
+        drawn, _, again = text.rstrip("\b \t").rpartition("\b")
+        is_count = drawn and not any(map(str.isalpha, again))
+        text = drawn.rstrip("\b").rpartition("\b")[2] + again if is_count else again
+        # A dict that is printed with an item on each line.
+        item = None if "{" in text and "}" in text else _ITEM.search(text, 0, _LONGEST_HEADING)
+        if item and names.is_objective(item[1]):
+            return [Record(loops.TEXT, {item[1]: value_of(item[2])})]
         opening = mappings.OPENING.search(text)
         if _QUOTED.match(text, 0, opening.start() if opening else _LONGEST_TEXT):
             return []
@@ -127,12 +136,15 @@ class Recogniser:
     def _text(self, text: str) -> Iterator[Record]:
         row = pairs(text)
         if self._is_telling(row):
+            if (count := _LEADING.match(text)) and not any(map(names.counter, row)):
+                row[LEADING] = int(count[1])
             start = _A_LOSS.search(text)
             looks_back = _LOOKS_BACK.search(text, 0, start.end(1) if start else len(text))
             yield Record(loops.TEXT, row, "remark" if looks_back else "row")
         elif len(text) < _LONGEST_HEADING:
-            if row and all(map(names.counter, row)) and not _CLOSING.search(text):
-                yield Record(loops.HEADING, row)
+            counters = {name: value for name, value in row.items() if names.counter(name)}
+            if counters and len(row) <= len(counters) + 2 and not _CLOSING.search(text):
+                yield Record(loops.HEADING, counters)
             elif not row and (opens := _RESULTS.search(text)):
                 split = names.SPLITS[(opens[1] or opens[2]).lower()]
                 yield Record(loops.HEADING, {SPLIT + split: math.nan})

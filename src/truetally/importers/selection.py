@@ -8,7 +8,6 @@ from truetally.importers.formats.loops import BARS, JSON, PROGRESS, TEXT
 from truetally.importers.names import FINISHED
 from truetally.importers.records import Records
 from truetally.importers.text import Choice
-from truetally.keys import Role
 
 _RECURRENT = 3  # rows
 _COMMON = 4  # a kind of row is common if no other with a loss is so many times more so
@@ -50,10 +49,7 @@ def main_rows(records: Sequence[Records], choice: Choice) -> Records | None:
         )
 
     def is_possible(rows: Records) -> bool:
-        keys = rows.keys.values()
-        plainly = (Role.ACCURACY, Role.PERPLEXITY, Role.ERROR)
-        is_plain = any(names.role(key) in plainly for key in keys) or rows.is_held_out
-        is_plain = is_plain or bool(rows.losses) or {"value", "valid/value"} <= set(keys)
+        is_plain = rows.measures or {"value", "valid/value"} <= set(rows.keys.values())
         is_chosen = rows.named(choice.loss) or rows.named(choice.step)
         is_explicit = rows.format.is_explicit and rows.format.step in rows
         return bool(is_chosen or is_explicit or rows.objectives or (rows.counters and is_plain))
@@ -66,9 +62,15 @@ def select(records: Sequence[Records], main: Records, counter: str | None) -> Se
     """A row with another counter, or with its loss under another name, is not training's."""
     found = Selection(main, [], [], [])
     marks = set(main.objectives or main.measures)
+    used = (rows for rows in records if rows.standing != "stray")
+    is_validated = any(names.is_held_out(rows.keys[n]) for rows in used for n in rows.losses)
     for rows in records:
-        if rows.format is PROGRESS or (rows.format is BARS and main.format is not BARS):
+        if rows.format is PROGRESS or (
+            rows.format is BARS and main.format is not BARS and rows.standing != "stray"
+        ):
             continue  # beside printed rows, a bar only repeats them
+        if rows.standing == "stray" and is_validated:
+            continue  # a validation's batches, beside the figure for all of them
         if rows is not main and (rows.standing == "stray" or not _belongs(rows, main)):
             found.strays.append(rows)
             continue

@@ -1,18 +1,22 @@
 """Reads many lines at the cost of a few. A line's *shape* is its text without its numbers.
 
-All numbers of a block are converted at once. Only a few lines of each shape are parsed, which shows
-which of a line's numbers each figure is. The other lines' figures are then columns of those.
+Lines whose digits stand in the same places are a matrix of bytes, so their numbers are converted a
+column at a time. Only a few lines of each shape are parsed, which shows which of a line's numbers
+each figure is. The other lines' figures are then columns of those.
 """
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from truetally.importers.records import Floats, Ints, Record
+
+Bytes = NDArray[np.uint8]
 
 # Digits that are part of a name, as in "top1" and "BLEU-4", stay in the shape.
 _NUMBER = re.compile(
@@ -22,6 +26,8 @@ _NUMBER = re.compile(
 _DIGITS = re.compile(r"[0-9]+")
 _CONSTANT = re.compile(r"[0-9]*\.?[0-9]+")
 _PLACE = "\0"
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_EXACT_DIGITS = 15  # in a float64
 _FEW = 6  # lines, which are quicker to parse than to compare
 
 
@@ -44,28 +50,69 @@ class Reading(NamedTuple):
     values: list[list[Floats]] | None = None
 
 
-def by_shape(text: str) -> Iterator[Lines]:
-    """Group a text's lines, in the order of each shape's first."""
-    parts = _NUMBER.split(text.replace(_PLACE, " "))
-    printed = parts[1::2]
-    if "," in (joined := " ".join(printed)):
-        printed = joined.replace(",", "").split()
-    numbers = np.fromiter(map(float, printed), np.float64, len(printed))
-    each = _PLACE.join(parts[::2]).split("\n")
-    shapes = {shape: index for index, shape in enumerate(dict.fromkeys(each))}
-    kinds = np.fromiter(map(shapes.__getitem__, each), np.int64, len(each))
-    widths = np.array([shape.count(_PLACE) for shape in shapes])
-    starts = np.cumsum(widths[kinds]) - widths[kinds]
-    order, ends = kinds.argsort(kind="stable"), np.cumsum(np.bincount(kinds)).tolist()
-    for shape, width, (first, end) in zip(shapes, widths, pairwise([0, *ends]), strict=True):
-        indices = order[first:end]
-        many = indices if end - first > _FEW else indices[:0]
-        yield Lines(shape, indices, numbers[starts[many, None] + np.arange(width)])
+def by_shape(lines: Sequence[str], text: str) -> Iterator[Lines]:
+    """Group the lines of a text."""
+    parts: dict[str, list[tuple[Ints, Floats]]] = {}
+    for indices, characters in _by_layout(text):
+        first = lines[indices[0]]
+        if characters is not None and (numbers := _columns(first, characters)) is not None:
+            parts.setdefault(_shape(first), []).append((indices, numbers))
+            continue
+        for row, index in enumerate(indices.tolist()):
+            printed = [float(text.replace(",", "")) for text in _NUMBER.findall(lines[index])]
+            part = indices[row : row + 1], np.array([printed])
+            parts.setdefault(_shape(lines[index]), []).append(part)
+    for shape, own in parts.items():
+        indices, numbers = map(np.concatenate, zip(*own, strict=True))
+        order = indices.argsort(kind="stable") if own[1:] else slice(None)
+        yield Lines(shape, indices[order], numbers[order])
+
+
+def _shape(line: str) -> str:
+    return _NUMBER.sub(_PLACE, line.replace(_PLACE, " "))
+
+
+def _by_layout(text: str) -> Iterator[tuple[Ints, Bytes | None]]:
+    """Yield the indices of lines that differ only in their digits, and if many, their bytes."""
+    data = text.encode(errors="replace")
+    each = data.translate(_ZEROS).split(b"\n")
+    layouts = {layout: index for index, layout in enumerate(dict.fromkeys(each))}
+    kinds = np.fromiter(map(layouts.__getitem__, each), np.int64, len(each))
+    lengths = np.array([len(layout) + 1 for layout in layouts])[kinds]
+    starts, characters = np.cumsum(lengths) - lengths, np.frombuffer(data + b"\n", np.uint8)
+    groups = np.split(kinds.argsort(kind="stable"), np.cumsum(np.bincount(kinds))[:-1])
+    for layout, indices in zip(layouts, groups, strict=True):
+        if len(indices) > _FEW:
+            yield indices, sliding_window_view(characters, len(layout))[starts[indices]]
+        else:
+            yield indices, None
+
+
+def _columns(first: str, characters: Bytes) -> Floats | None:
+    """Return the numbers of lines with one layout, unless the digits in their names differ."""
+    # With one character for each byte, a number's span is its columns.
+    line = first.encode(errors="replace").decode("latin-1")
+    is_digit = characters[0] - np.uint8(ord("0")) < 10
+    in_names, columns = is_digit.copy(), [np.empty((len(characters), 0))]
+    for number in _NUMBER.finditer(line):
+        span, printed = np.arange(*number.span()), number[0].lower()
+        digits, in_names[span] = span[is_digit[span]], False
+        if len(digits) > _EXACT_DIGITS or "e" in printed:
+            text = np.ascontiguousarray(characters[:, span[characters[0, span] != ord(",")]])
+            columns.append(text.view(f"S{text.shape[1]}").astype(np.float64))
+        else:  # both terms of this division are exact, so it rounds as `float` does
+            whole = np.zeros(len(characters))
+            for place in digits:
+                whole = 10 * whole + (characters[:, place] - np.uint8(ord("0")))
+            sign = -1.0 if printed[0] == "-" else 1.0
+            columns.append(whole / (sign * 10 ** len(printed.partition(".")[2])))
+    is_alike = (characters[:, in_names] == characters[0, in_names]).all()
+    return np.column_stack(columns) if is_alike else None
 
 
 def readings(group: Lines, parse: Callable[[int], list[Record]]) -> list[Reading]:
     """Return what `parse`, which takes a line's index, would give for each line of a shape."""
-    if len(group.numbers) and (reading := _by_example(group, parse)):
+    if len(group.indices) > _FEW and (reading := _by_example(group, parse)):
         return [reading]
     lines = enumerate(group.indices.tolist())
     return [Reading(group.indices[row : row + 1], parse(index)) for row, index in lines]

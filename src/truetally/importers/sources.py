@@ -23,7 +23,7 @@ from truetally.runlog.writer import FILE_NAME
 Parsed = tuple[str, Sequence[Attempt]]
 Store = tuple[str, Callable[[Path, Damage], list[Log]]]
 
-_NEAR_THE_END = 300  # lines
+_NEAR_THE_END = 100  # lines
 
 
 def parse(file: Path, choice: Choice) -> Parsed:

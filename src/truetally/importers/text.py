@@ -22,6 +22,7 @@ _SOURCE = re.compile(
     r"| {0,8}>>> [a-z][\w.]{0,99}(?:\(| = )"
 )
 _SOURCE_NAME = re.compile(r".*\.(?:py|md|rst|tex|html|sh|c|cc|cpp|cu|h|js|ts|rs|go|ya?ml|toml)")
+_RECENT = 1 << 16  # characters
 _LONGEST_NOTICE = 4000
 _MOST_KINDS = 100_000  # of records; more are those of a text whose every line is another
 
@@ -116,10 +117,11 @@ def read_lines(blocks: Iterable[Block], damage: Damage, choice: Choice) -> Text:
     reader = _LineReader(damage, choice)
     earlier, number = "", 0
     for number, text in blocks:
-        whole, _, last = text.rpartition("\n")
-        if last and shapes.is_cut(last, earlier + whole) and not is_chatter(last):
-            damage.note(number + text.count("\n"))
-            text = whole
+        if not text.endswith("\n"):
+            whole, _, last = text.rpartition("\n")
+            if not is_chatter(last) and shapes.is_cut(last, (earlier + whole)[-_RECENT:]):
+                damage.note(number + text.count("\n"))
+                text = whole
         reader.take(number, text)
         earlier = text
     reader.notices.errors = reader.failures.found()
@@ -138,8 +140,9 @@ class _LineReader:
     def take(self, first: int, text: str) -> None:
         """Read the lines of a block, of which the first has this number."""
         lines, hinted = text.split("\n"), []
-        _refuse_too_many_keys(lines, first, self._damage)
-        for group in shapes.by_shape("\n".join(lines)):
+        if _drop_overfull(lines, first, self._damage):
+            text = "\n".join(lines)
+        for group in shapes.by_shape(lines, text):
             example = plain(lines[group.indices[0]][:_LONGEST_NOTICE])
             if not example.strip():
                 continue
@@ -188,10 +191,12 @@ class _LineReader:
             self.notices.see(line, number)
 
 
-def _refuse_too_many_keys(lines: list[str], first: int, damage: Damage) -> None:
-    """Only a block's last line can be long. Counting in its text is far quicker than parsing it."""
+def _drop_overfull(lines: list[str], first: int, damage: Damage) -> bool:
+    """Blank a row with too many keys. To count them in its text is far quicker than to parse it."""
     most = limits.WINDOW_KEYS
     for index, line in enumerate(lines[-2:], max(0, len(lines) - 2)):
         if len(line) > most and line.count('":') > most * line.count("{") > 0:
             damage.note(first + index, f"has more keys than the limit of {most:,}")
             lines[index] = ""
+            return True
+    return False

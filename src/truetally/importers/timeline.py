@@ -187,7 +187,7 @@ class Timeline:
         used = values[best][steps[best].searchsorted(steps)]
         lost = at[~np.isclose(values, used, rtol=1e-3, equal_nan=True)]
         for rows in holders if is_loss and len(lost) else ():
-            if RANK not in rows and not rows.format.is_redrawn:
+            if RANK not in rows and "rank" not in rows and not rows.format.is_redrawn:
                 self.dropped.append(rows.where(np.isin(rows.at, lost)))
         return steps[best], values[best]
 

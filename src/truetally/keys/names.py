@@ -53,7 +53,7 @@ _NAMES: tuple[tuple[Role, tuple[str, ...]], ...] = (
             "(rollout/)?ep_rew_mean|(charts/)?episodic_return",
             r"(rewards?|returns?)[/_](mean|avg)|(mean|avg|average)_(ep(isode)?_)?(reward|return)s?"
             r"(_score)?|(ep|episode|episodic)_(reward|return)s?(_mean)?|eprewmean",
-            "(total|running|last)_reward|rewards|reward_score",
+            "(total|running|last)_reward|rewards|reward_score|return",
         ),
     ),
     (Role.REWARD_PART, (r"(.*/)?rewards/.+/(mean|std)",)),
@@ -76,7 +76,7 @@ _NAMES: tuple[tuple[Role, tuple[str, ...]], ...] = (
     (
         Role.LOSS,
         (
-            *("loss", "total_?loss|loss[_/](total|all)", "nll_loss|lm_loss", "epoch/loss"),
+            *("loss", "total_?loss|loss[_/](train/)?(total|all)", "nll_loss|lm_loss", "epoch/loss"),
             "(avg|average|mean|running|batch|step|epoch|current)_?loss|loss_(avg|mean)|losses",
         ),
     ),
@@ -86,7 +86,7 @@ _NAMES: tuple[tuple[Role, tuple[str, ...]], ...] = (
         Role.LOSS_PART,
         (
             "((avg|mean)_)?(xent|b?ce|nll|ctc|cross_?entropy|cost|objective|criterion)"
-            r"|[dg]_(gan\w*|l1|real|fake|adv|vgg|[ab])|(cycle|idt)_[ab]|err[dg]",
+            r"|[dg]_(gan\w*|l1|real|fake|adv|vgg|[ab])|(cycle|idt)_[ab]|err[dg]|l_[a-z_]+",
         ),
     ),
     (Role.LEARNING_RATE, ("lr", "learning_rate")),

@@ -10,7 +10,8 @@ from truetally import limits
 from truetally.errors import warn
 from truetally.files import READ_ERRORS, unreadable
 
-_BLOCK = 1 << 16
+# Large blocks are quick, and they grow with the log so that a short one takes little memory.
+_BLOCK, _LARGEST_BLOCK = 1 << 16, 1 << 21
 _SHORT_ENOUGH = 8 << 20
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 # What torchrun, mpirun, srun and Ray put before a rank's output.
@@ -58,9 +59,10 @@ class Block(NamedTuple):
 def blocks(text: TextIO, damage: Damage) -> Iterator[Block]:
     """Yield a text in blocks, without colour codes. A line beyond the limit comes out blank."""
     longest, excess = _line_limit(damage.file)
-    number = 1
+    number, so_far = 1, 0
     try:
-        while block := text.read(_BLOCK):
+        while block := text.read(min(max(_BLOCK, so_far // 8), _LARGEST_BLOCK)):
+            so_far += len(block)
             rest = text.readline(longest)
             if len(rest) == longest:
                 while rest and not rest.endswith("\n"):

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from truetally.importers.formats.loops import is_of_first_loop
 from truetally.importers.names import TOTAL, usual_key
-from truetally.importers.records import Format, Records, Sample, merged
+from truetally.importers.records import Format, Records, Sample
 from truetally.importers.syntax.pairs import cells
 
 
@@ -14,9 +15,7 @@ def _correct(records: list[Records]) -> Iterator[Records]:
 
     `evaluate` prints such lines too, with its own number of batches.
     """
-    at, (epochs, totals) = merged(records, "epoch", "batch" + TOTAL)
-    first = np.flatnonzero(np.diff(np.nan_to_num(epochs), prepend=-1))
-    is_fit = totals == totals[first[first.searchsorted(np.arange(len(at)), "right") - 1]]
+    at, is_fit = is_of_first_loop(records)
     for rows in records:
         # A NaN must not wait for the end of an epoch that never came.
         is_lost = (rows.at == at[-1]) & ~np.isfinite(rows.get("loss")) & ("loss" in rows)

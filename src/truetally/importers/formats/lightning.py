@@ -20,16 +20,10 @@ def metric_key(name: str, spell: Callable[[str], str] = names.spelled) -> str:
 
 
 def without_batches(records: list[Records]) -> Iterator[Records]:
-    """Leave out the rows of single validation batches, whose `step` counts those."""
+    """Set aside the rows of single validation batches, whose `step` counts those."""
     for rows in records:
-        if not any(n.endswith("_step") and names.is_held_out(k) for n, k in rows.keys.items()):
-            yield rows
-        elif not any(
-            names.is_held_out(k) and n.endswith("_epoch")
-            for r in records
-            for n, k in r.keys.items()
-        ):
-            yield rows.as_stray()
+        is_batch = any(n.endswith("_step") and names.is_held_out(k) for n, k in rows.keys.items())
+        yield rows.as_stray() if is_batch else rows
 
 
 LIGHTNING = Format(

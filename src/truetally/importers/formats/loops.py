@@ -1,12 +1,12 @@
 """What a home-made loop prints or saves: text, progress bars, JSON and tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from truetally.importers import names
 from truetally.importers.names import MEAN, TOTAL
-from truetally.importers.records import Format, Records, Sample
+from truetally.importers.records import Flags, Format, Ints, Records, Sample, merged
 from truetally.importers.syntax import columns
 
 _START = r"(?:^|[:\]-] ?)"  # of a line, or of a logger's message
@@ -17,26 +17,50 @@ def means(rows: Records) -> Records:
     return rows.plus({n: rows[n + MEAN] for n in rows.keys if n + MEAN in rows})
 
 
+def is_of_first_loop(rows: Sequence[Records]) -> tuple[Ints, Flags]:
+    """Return some rows' positions, and whether each has as many batches as its epoch's first."""
+    at, (epochs, totals) = merged(rows, rows[0].epoch, "batch" + TOTAL)
+    first = np.flatnonzero(np.diff(np.nan_to_num(epochs), prepend=-1))
+    return at, totals == totals[first[first.searchsorted(np.arange(len(at)), "right") - 1]]
+
+
+def _with_second_loops(records: list[Records]) -> Iterator[Records]:
+    """Rows that count another number of batches in each epoch are a validation's."""
+    for rows in records:
+        if rows.epoch and "batch" + TOTAL in rows and not rows.is_held_out:
+            _, is_first = is_of_first_loop([rows])
+            if len(np.unique(rows[rows.epoch][~is_first])) > 1:
+                yield rows.where(~is_first).of_split("valid")
+                rows = rows.where(is_first)
+        yield rows
+
+
+def _last_batches(rows: Records) -> Records:
+    is_last = np.diff(rows["batch"], append=0) < 0
+    return rows.where(is_last | (rows["batch"] == rows.get("batch" + TOTAL)))
+
+
 def _text(records: list[Records]) -> Iterator[Records]:
     """Of a validation's batches, only the means at the last one are of the whole set."""
-    for rows in records:
+    for rows in _with_second_loops(records):
         averaged = [name for name in rows.keys if name + MEAN in rows]
         if rows.is_held_out and "batch" + TOTAL in rows and "batch" in rows:
             others = [name for name in rows.keys if name not in (*averaged, rows.epoch)]
             is_last = rows["batch"] >= rows["batch" + TOTAL] - 1
             if averaged:
                 yield means(rows.where(is_last)).without(*others, "batch" + TOTAL)
-            elif not any(r.is_held_out and r.losses and "batch" not in r for r in records):
-                yield rows.as_stray()
+            else:
+                yield _last_batches(rows).as_stray()
         else:  # a lone bracket may hold anything
             yield means(rows) if rows.is_held_out and len(averaged) > 1 else rows
 
 
 def _bars(records: list[Records]) -> Iterator[Records]:
-    for rows in records:
+    for rows in _with_second_loops(records):
         rows = rows.where(rows["batch"] > 0)  # it shows what the bar before it showed
         epochs = rows.get(rows.epoch)
-        if rows.is_held_out or not len(rows):
+        if rows.is_held_out or not len(rows):  # its last figure may be one batch's
+            yield _last_batches(rows).as_stray()
             continue
         if epochs[-1] > epochs[0] and (abs(epochs - rows["batch"]) <= 1).all():  # it counts those
             total = {f"{rows.epoch}{TOTAL}": rows.get("batch" + TOTAL)}
@@ -55,6 +79,7 @@ TEXT = Format(
         rf"{_START}\[ *(?P<epoch>\d+)/(?P<epoch_of>\d+)\] ?\[ *(?P<batch>\d+)/(?P<batch_of>\d+)\]",
         r"^\[ *(?P<step>\d+) */ *(?P<step_of>\d+)\](?=:? *[A-Za-z_ ]{0,16}[Ll]oss)",
         r"^loss: (?P<loss>\S+) +\[ *(?P<batch>\d+)/ *(?P<batch_of>\d+)\]",
+        r"(?=\bLoss: .*\)[ .]+(?P<batch>\d+)/(?P<batch_of>\d+)$)",
     ),
     correct=_text,
     is_general=True,

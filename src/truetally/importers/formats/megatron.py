@@ -26,7 +26,8 @@ MEGATRON = Format(
     "Megatron",
     signs=(
         r"\biteration +(?P<iteration>\d{1,15}) */ *(?P<iteration_of>\d{1,15}) \|(?=.*: )",
-        r"\bvalidation(-\S{1,80})? loss at (?:iteration (?P<iteration>\d{1,15}))?([^|]{0,80})\|",
+        r"\bvalidation(-\S{1,80})? (?:loss|results) at "
+        r"(?:iteration (?P<iteration>\d{1,15}))?([^|]{0,80})\|",
     ),
     fields=_cells,
     tags={

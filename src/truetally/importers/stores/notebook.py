@@ -25,10 +25,12 @@ def outputs(text: str, file: Path) -> str:
         shown = ["".join(_shown(cell.get("outputs", ()))) for cell in cells]
     except (ValueError, AttributeError, TypeError, KeyError, nbformat.ValidationError) as error:
         raise InputError(f"cannot read {file} as a notebook: {str(error)[:200]}") from None
-    # An error in a later cell, as in one that draws a chart, is not training's.
-    last = max((i for i, output in enumerate(shown) if _A_LOSS.search(output)), default=len(shown))
-    errors = ["".join(_errors(cell.get("outputs", ()))) for cell in cells[: last + 1]]
-    return "".join(f"{a}\n{b}" for a, b in zip(shown, errors + [""] * len(shown), strict=False))
+    # An error in a later cell, as in one that draws a chart, is not training's, unless it
+    # is for lack of memory.
+    last = max((i for i, output in enumerate(shown) if _A_LOSS.search(output)), default=-1)
+    errors = ("".join(_errors(cell.get("outputs", ()))) for cell in cells)
+    kept = (error * (i <= last or "memory" in error.lower()) for i, error in enumerate(errors))
+    return "".join(f"{output}\n{error}" for output, error in zip(shown, kept, strict=True))
 
 
 def _errors(outputs: Any) -> Iterator[str]:

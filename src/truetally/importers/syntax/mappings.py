@@ -18,7 +18,7 @@ _ITEM = re.compile(
     rf"""['"]([^'"]{{1,200}})['"]: {{0,9}}(?:{WRAPPER})?('[^']{{0,99}}'|[^\s,)}}\]]{{1,399}})"""
 )
 _FRACTION = re.compile(r"(\d{1,15}) ?/ ?(\d{1,15})")
-_SPLIT_FIELDS = ("mode", "split", "phase", "stage", "set", "type", "event")
+_SPLIT_FIELDS = ("mode", "split", "phase", "stage", "set", "type", "_type", "event")
 _DECODER = json.JSONDecoder()
 
 
@@ -53,7 +53,7 @@ def row_of(fields: Mapping[str, object]) -> Row:
             if names.counter(name):
                 row[name], row[name + TOTAL] = int(parts[1]), int(parts[2])
     for name in _SPLIT_FIELDS:
-        if name in fields and (split := names.SPLITS.get(str(fields[name]).lower())):
+        if name in fields and (split := names.SPLITS.get(str(fields[name]).lower().split("_")[0])):
             return {names.under(split, name): value for name, value in row.items()}
     return row
 

@@ -15,7 +15,7 @@ _PAIR = re.compile(
     rf"(?:\s{{0,16}}(?:[:=]|-+>)\s{{0,16}}|\s{{1,16}}#?|(?=[\[(]))(?:[\[(] {{0,9}})?"
     rf"(?P<value>{NUMBER})"
     rf"(?: {{0,9}}(?:/|of ) {{0,9}}(?P<total>\d{{1,3}}(?:,\d{{3}})+|\d{{1,15}})(?![\d.]\d))?"
-    r"(?: ?(?:%|(?:[mu]?s|secs?|seconds|mins?|[KMG]i?B|[a-z]{1,8}/s(?:ec)?)(?![\w/:=])(?! \d))"
+    r"(?: ?(?:%|(?P<unit>[mu]?s|secs?|seconds|mins?|[KMG]i?B|[a-z]{1,8}/s(?:ec)?)(?![\w/:=])(?! \d))"
     r"|th|st|nd|rd)?"
     r"(?!\w|[:.-]\d| ?--?> ?\d)"  # an arrow follows a former value
     rf"(?: ?\( {{0,9}}(?P<mean>{NUMBER})\))?"
@@ -28,11 +28,24 @@ _AT_A_STEP = re.compile(
     r"([Ll]oss|[Cc]ost|[Aa]ccuracy) (?:at|after|for|in|on|of) (?:the )?"
     r"((?i:step|epoch|iter\w{0,5}|batch) \d+) ?(?::|=| is| was)"
 )
+_A_SPLIT = f"(?:{'|'.join(names.SPLITS)})"
+# One name for two splits: "train/val loss: 1 / 2", "loss (train/val): 1/2", "loss train 1 val 2".
+_TWO = rf"[:= ]+(?P<x>{NUMBER})%? ?[/|] ?(?P<y>{NUMBER})"
+_SPLITS = rf"(?P<a>{_A_SPLIT}) ?[/|] ?(?P<b>{_A_SPLIT})"
+_SHARED_NAME = [
+    re.compile(text, re.IGNORECASE)
+    for text in (
+        rf"\b{_SPLITS}[ _](?P<name>\w+){_TWO}",
+        rf"\b(?P<name>\w+) ?[(\[]?{_SPLITS}[)\]]?{_TWO}",
+        rf"\b(?P<name>loss|acc\w*):? [(\[]?(?P<a>{_A_SPLIT})[:= ]+(?P<x>{NUMBER})[,;| ]+"
+        rf"(?P<b>{_A_SPLIT})[:= ]+(?P<y>{NUMBER})",
+    )
+]
 _GLUED = re.compile(r"\b((?i:epoch|step|iter|iteration|batch))(?=\d+(?![\w.-]))")
-_SPLIT = re.compile(rf"(?<![\w./-])({'|'.join(names.SPLITS)})(?![\w./-])", re.IGNORECASE)
+_SPLIT = re.compile(rf"(?<![\w./-])({_A_SPLIT})(?![\w./-])", re.IGNORECASE)
 _LEVEL = re.compile(r".*\b(?:INFO|DEBUG|WARNING|NOTICE|I\d{4})\b[ -]*")
-_FILLER = re.compile(rf"(?i)^(?:overall|final|current|full) (?=(?:{'|'.join(names.SPLITS)})[ _])")
-_HYPHEN = re.compile(rf"(?i)^({'|'.join(names.SPLITS)})-(?=[a-z])")
+_FILLER = re.compile(rf"(?i)^(?:overall|final|current|full) (?={_A_SPLIT}[ _])")
+_HYPHEN = re.compile(rf"(?i)^({_A_SPLIT})-(?=[a-z])")
 _PROSE = frozenset(
     "a an and are as at by for from in is not of on than the to was were with after".split()  # noqa: SIM905
 )
@@ -80,6 +93,8 @@ def pairs(text: str) -> Row:
     """
     text = _GLUED.sub(r"\1 ", _CLOCK.sub("|", _WRAPPED.sub("", text)))
     text = _AT_A_STEP.sub(r"\1:", text) + "".join(f" | {m[2]}" for m in _AT_A_STEP.finditer(text))
+    for pattern in _SHARED_NAME:
+        text = pattern.sub(r"| \g<a> \g<name>: \g<x> | \g<b> \g<name>: \g<y> |", text)
     row: Row = {}
     split = latest = None  # that of the line, and that of the latest name
     end, measured = 0, False
@@ -96,6 +111,8 @@ def pairs(text: str) -> Row:
             named, name = names.SPLITS[name], "batch" if pair["total"] else "epoch"
             name = "" if type(value) is not int else "epoch" if pair["batch"] else name
             split = latest = named
+        if names.counter(name) and pair["unit"]:  # the time of a step
+            continue
         if names.counter(name):
             split, latest = named or split, named or latest
             _add_counter(row, name, pair)
@@ -122,7 +139,8 @@ def _name(printed: str) -> tuple[str, str | None]:
     """Return a name, or "" for prose, and the split that it tells of."""
     printed = _HYPHEN.sub(r"\1 ", _FILLER.sub("", _LEVEL.sub("", printed)))
     words = [names.spelled(word.rstrip(".")) for word in printed.split()]
-    if words[-1:] in (["is"], ["was"]) or (words[-1:] == ["(EMA)"] and words[0] in names.SPLITS):
+    is_said = words[-1:] in (["is"], ["was"]) or words[-2:] == ["loss", "value"]
+    if is_said or (words[-1:] == ["(EMA)"] and words[0] in names.SPLITS):
         words.pop()
     split = next((names.SPLITS[word] for word in words if word in names.SPLITS), None)
     if words and names.counter(words[-1]) and _NO_COUNTER.isdisjoint(words):
