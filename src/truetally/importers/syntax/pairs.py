@@ -15,8 +15,8 @@ _PAIR = re.compile(
     rf"(?:\s{{0,16}}(?:[:=]|-+>)\s{{0,16}}|\s{{1,16}}#?|(?=[\[(]))(?:[\[(] {{0,9}})?"
     rf"(?P<value>{NUMBER})"
     rf"(?: {{0,9}}(?:/|of ) {{0,9}}(?P<total>\d{{1,3}}(?:,\d{{3}})+|\d{{1,15}})(?![\d.]\d))?"
-    r"(?: ?(?:%|(?P<unit>[mu]?s|secs?|seconds|mins?|[KMG]i?B|[a-z]{1,8}/s(?:ec)?)(?![\w/:=])(?! \d))"
-    r"|th|st|nd|rd)?"
+    r"(?: ?(?:%|(?P<unit>[mu]?s|secs?|seconds|mins?|[KMG]i?B|[a-z]{1,8}/s(?:ec)?)"
+    r"(?![\w/:=])(?! \d))|th|st|nd|rd)?"
     r"(?!\w|[:.-]\d| ?--?> ?\d)"  # an arrow follows a former value
     rf"(?: ?\( {{0,9}}(?P<mean>{NUMBER})\))?"
     # The batches of an epoch, as in "Epoch: [3][10/500]" and "Epoch 3 (10/500)".
