@@ -36,6 +36,7 @@ def test_a_name_suggests_a_role_in_any_spelling(role):
         ("xent valid/xent valid/aux_loss", "xent", "valid/xent"),
         ("loss valid/a_loss valid/b_loss", "loss", "valid/a_loss valid/b_loss"),
         ("loss/recon loss/kl loss", "loss", ""),
+        ("epoch/loss valid/nll_loss valid/loss", "epoch/loss", "valid/loss"),
         ("acc valid/bpb", "", "valid/bpb"),
     ],
 )

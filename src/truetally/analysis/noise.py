@@ -17,7 +17,8 @@ _FEWEST_CHANGES = 3
 # forgotten most of its past after this many.
 _MEMORY = 10
 _ENOUGH = 1 << 13  # changes, beyond which the estimate gains nothing
-_AT_ONCE = 1 << 15  # values, so that a log of millions needs no copies of itself
+_MANY = 1 << 10
+_AT_ONCE = 1 << 13  # values, which fit in the processor's cache
 
 
 def noise(values: Floats, lag: int = 1) -> float:
@@ -70,5 +71,19 @@ def running_median(values: Floats, width: int, *, trailing: bool = False) -> Flo
     spans = np.lib.stride_tricks.sliding_window_view(padded, width)[: len(values)]
     medians = np.empty(len(values))
     for at in range(0, len(values), _AT_ONCE):
-        medians[at : at + _AT_ONCE] = np.sort(spans[at : at + _AT_ONCE], axis=1)[:, width // 2]
+        medians[at : at + _AT_ONCE] = _middle(spans[at : at + _AT_ONCE])
     return medians
+
+
+def _middle(spans: Floats) -> Floats:
+    count, width = spans.shape
+    if count < _MANY or width > _TREND_WIDTH:
+        return np.sort(spans, axis=1)[:, width // 2]
+    # Many short rows sort several times faster by exchanges between whole columns.
+    columns = list(spans.T)
+    for turn in range(width):
+        for i in range(turn % 2, width - 1, 2):
+            pair = columns[i], columns[i + 1]
+            columns[i], columns[i + 1] = np.minimum(*pair), np.maximum(*pair)
+    middle: Floats = columns[width // 2]
+    return middle

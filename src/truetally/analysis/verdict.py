@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from truetally.analysis.checks.coverage import main_curve, unused_lines
+from truetally.analysis.checks.coverage import main_curve
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import SEVERITIES, Finding, counted
+from truetally.analysis.redaction import redacted
 
 CLEAN = "No problems found"
 _FEWEST_VALUES = 10  # with fewer, the noise is unknown, and only gross faults show
@@ -32,4 +33,10 @@ def verdict(curves: Curves, findings: Sequence[Finding]) -> str:
 
 def reservation(curves: Curves) -> str:
     """Return the sentence that goes with a verdict on part of a log, or "" for a whole one."""
-    return unused_lines(curves.run.unused) if curves.run.unused else ""
+    if (unused := curves.run.unused) is None:
+        return ""
+    were, first = ("was", "It") if unused.count == 1 else ("were", "The first")
+    return (
+        f"{counted(unused.count, 'line')} had a loss and {were} not used. "
+        f'{first} is line {unused.line:,}: "{redacted(unused.text)}"'
+    )

@@ -15,6 +15,8 @@ class Recorded(NamedTuple):
     reading: str = VALUE
 
 
+SPOILED = Recorded("invalid")
+
 _VALUES = {
     "loss": Role.LOSS_PART,  # whether it is the whole depends on the run's other keys
     "classify": Role.ACCURACY,
@@ -23,7 +25,7 @@ _VALUES = {
     **dict.fromkeys(("rate", "flops", "steps"), Role.COUNTER),
     "timer": Role.TIMER,
     "elapsed": Role.MACHINE,
-    "invalid": Role.OTHER,
+    SPOILED.kind: Role.OTHER,
 }
 _READINGS = {
     **dict.fromkeys(("ppl", "bits"), Role.PERPLEXITY),

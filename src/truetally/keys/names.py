@@ -123,7 +123,7 @@ _NAMES: tuple[tuple[Role, tuple[str, ...]], ...] = (
         ),
     ),
     (Role.PERPLEXITY, (rf"{_IN}(ppl|perplexity|bits)",)),
-    (Role.ERROR, ("bp[bc]", rf"{_IN}(bp[bc]|[wct]er|err|error|r?mse|mae|fid)")),
+    (Role.ERROR, (rf"{_IN}(bp[bc]|[wct]er|err|error|r?mse|mae|fid)",)),
     (Role.ACCURACY, (rf"{_IN}(acc(@?1)?|accuracy(_top1)?|top_?1(_acc)?|prec@1)",)),
     (
         Role.SCORE,
@@ -175,6 +175,15 @@ def stem(key: str) -> str:
 def is_held_out(key: str) -> bool:
     """Say whether a name tells of validation or test data."""
     return parsed(key)[0] in ("valid", "test")
+
+
+def is_of_a_test(key: str) -> bool:
+    return parsed(key)[0] == "test"
+
+
+def is_in_bits(key: str) -> bool:
+    """Say whether a name is of a loss in bits for each byte or character."""
+    return stem(key) in ("bpb", "bpc")
 
 
 def is_summary(key: str) -> bool:

@@ -71,7 +71,8 @@ class Roles(Mapping[str, Role]):
     @property
     def validation_losses(self) -> list[str]:
         """The losses on held-out data, and after them their terms."""
-        return [key for role in VALIDATION_LOSSES for key in self if self[key] is role]
+        keys = [key for key in self if self[key] in VALIDATION_LOSSES]
+        return sorted(keys, key=lambda k: (self[k] is Role.VALIDATION_PART, names.is_of_a_test(k)))
 
     def is_held_out(self, key: str) -> bool:
         """Say whether a key, which the run need not have, is of validation or test data."""
@@ -158,13 +159,14 @@ class Roles(Mapping[str, Role]):
         """Beside a main loss the others are its terms. Without one, each speaks for itself."""
         whole = {names.stem(key) for key in self if self[key] is Role.LOSS}
         held_out = [key for key in self if self.is_held_out(key)]
-        twins = [key for key in held_out if self._stem(key) in whole and not self.reading(key)]
-        self._assign([key for key in twins if self[key] is not Role.OTHER], Role.VALIDATION_LOSS)
-        self._assign([key for key in twins if key not in self._recorded], Role.VALIDATION_LOSS)
+        twins = [key for key in held_out if self._stem(key) in whole and not self._is_spoiled(key)]
+        named = [key for key in held_out if self[key] is Role.VALIDATION_LOSS]
+        first = min(map(names.rank, named), default=None)
         losses = [key for key in held_out if self[key].is_loss]
-        if any(key in twins for key in losses):
-            others = [key for key in losses if key not in twins]
-            self._assign(others, Role.VALIDATION_PART)
-        if not any(self[key] is Role.VALIDATION_LOSS for key in losses):
-            in_bits = [key for key in held_out if names.stem(key) in ("bpb", "bpc")]
-            self._assign(losses or in_bits, Role.VALIDATION_LOSS)
+        in_bits = [key for key in held_out if names.is_in_bits(key)]
+        main = twins or [key for key in named if names.rank(key) == first] or losses or in_bits
+        self._assign(losses, Role.VALIDATION_PART)
+        self._assign(main, Role.VALIDATION_LOSS)
+
+    def _is_spoiled(self, key: str) -> bool:
+        return self._recorded.get(key) == kinds.SPOILED

@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 
 from truetally.errors import InputError, missing_extra, warn
 from truetally.keys import Role, Roles
-from truetally.keys.kinds import Recorded
+from truetally.keys.kinds import SPOILED, Recorded
 from truetally.report import Formula, Report, derive
 from truetally.report.report import WALL_SHARE
 from truetally.runlog import table
@@ -17,7 +17,6 @@ from truetally.runlog.printed import PrintedRows
 from truetally.runlog.windows import cannot_merge, figures_of, states_of, total_of
 
 OWN_FORMAT = "truetally"
-_SPOILED = Recorded("invalid")
 
 Cause = Literal["out-of-memory", "timeout", "killed", "failed-write", "nonfinite", "traceback"]
 
@@ -161,9 +160,9 @@ class Run(Sequence[Report]):
                 break
             if shapes.pop(shape := figures_of(report)[0], True) is None:
                 # A spoiled state has one key, so a sound one after it makes a new shape.
-                if any(key not in keys or recorded.get(key) == _SPOILED for key in shape):
+                if any(key not in keys or recorded.get(key) == SPOILED for key in shape):
                     found = _recorded(report)
-                    recorded |= {k: r for k, r in found.items() if r != _SPOILED or k not in keys}
+                    recorded |= {k: r for k, r in found.items() if r != SPOILED or k not in keys}
                 keys |= dict.fromkeys(shape)
         phases = [key.partition("/")[2] for key in keys if key.startswith(f"{WALL_SHARE}/")]
         return Roles(keys, self._declared, recorded=recorded, phases=phases)

@@ -6,13 +6,12 @@ from truetally.analysis.checks import gradients, preferences, rewards, validatio
 from truetally.analysis.checks.losses import falling_losses
 from truetally.analysis.curves import Curve, Curves
 from truetally.analysis.finding import Finding, counted, listed
-from truetally.analysis.redaction import redacted
 from truetally.analysis.tensors import casts_in
 from truetally.keys import Role
-from truetally.runlog import Unused
 from truetally.states import Undefined
 
 _MOST_KEYS = 12
+_MOST_UNUSED = 5  # lines for each value that was read; fewer may be its parts, one on a line
 
 
 def find(curves: Curves) -> Iterator[Finding]:
@@ -29,27 +28,16 @@ def find(curves: Curves) -> Iterator[Finding]:
         )
         advice = "If one of them should fall, name it with --loss KEY."
         yield Finding("unjudged", leading.key, step, "info", evidence, advice)
-    if leading is not None and unused is not None and unused.count > len(leading):
-        evidence = f"Only {counted(len(leading), 'value')} of {leading.key} could be read."
+    if leading is not None and unused is not None and unused.count > _MOST_UNUSED * len(leading):
+        values = counted(len(leading), "value")
+        evidence = f"Most lines with a loss were not used: {leading.key} has only {values}."
         advice = "Name the figures of the other lines with --step KEY and --loss KEY."
-        evidence += f" {unused_lines(unused)}"
         yield Finding("unjudged", leading.key, step, "warning", evidence, advice)
 
 
 def main_curve(curves: Curves) -> Curve | None:
     """Return the reward or the loss that a verdict rests on."""
     return curves.reward or next(iter(falling_losses(curves) or curves.losses_to_judge), None)
-
-
-def unused_lines(unused: Unused) -> str:
-    """Say how many lines had a loss and were not used, and quote the first."""
-    lines = (
-        "1 line had a loss and was"
-        if unused.count == 1
-        else f"{unused.count:,} lines had a loss and were"
-    )
-    first = "It" if unused.count == 1 else "The first"
-    return f'{lines} not used. {first} is line {unused.line:,}: "{redacted(unused.text)}"'
 
 
 def _without_a_loss(curves: Curves, step: int) -> Finding:

@@ -155,7 +155,7 @@ def _flat(curves: Curves, loss: Curve) -> Finding | None:
     most = []
     for head in (max(_LOST, len(loss) // fraction) for fraction in _OPENINGS):
         low, high = _fall(loss, slice(head), slice(-max(head, part), None))
-        if low > 0 and (low + high) / 2 > _NO_CHANGE:
+        if low > _NO_CHANGE / 2:
             return None
         most.append(high)
     # Through heavy noise, a modest fall cannot be told from none.
@@ -189,11 +189,10 @@ def _at_chance(curves: Curves, loss: Curve) -> Finding | None:
         share = right / 100 if accuracy.values.max() > 1 else right
         tolerance = _NEAR_CHANCE * (1 / _LUCKY < share * classes < _LUCKY)
         also = f", and {accuracy.key} at about {shown(right)}"
-    start = _arrival(loss, end, max(_NEAR_CHANCE * end, _NOISES * scatter))
-    rest = len(loss) - start
     if abs(end - math.log(classes)) >= tolerance * end or scatter > _STEADY * end:
         return None
-    if rest < max(_FEWEST_AT_CHANCE, len(later)):
+    start = _arrival(loss, end, max(_NEAR_CHANCE * end, _NOISES * scatter))
+    if (rest := len(loss) - start) < max(_FEWEST_AT_CHANCE, len(later)):
         return None
     if _fall(loss, slice(start, start + rest // 2), slice(-(rest // 2), None))[0] > _AT_CHANCE:
         return None  # it is only passing through

@@ -135,8 +135,8 @@ def _is_above_noise(loss: Curve, rise: Rise, spread: float) -> bool:
     values, (start, peak, stop, level) = loss.values, rise
     reach = int(np.clip(len(values) // _RUN_PARTS, _NEIGHBOURS, _MOST_NEIGHBOURS))
     before, after = values[max(0, start - reach) : start], values[stop : stop + reach]
-    if len(after) >= _LEVEL:  # the few values before it may have been low by chance
-        level = max(level, np.median(after[:_LEVEL]))
+    if len(beside := after[:_LEVEL] if len(after) >= _LEVEL else before[-_LEVEL:]):
+        level = max(level, np.median(beside))  # the last few values may have been low by chance
     height = values[peak] - level
     if not height > _TRACE * noise(before[-_NEIGHBOURS:]):
         return False
@@ -156,9 +156,8 @@ def _is_above_noise(loss: Curve, rise: Rise, spread: float) -> bool:
     noises = _NOISES + is_blip * _NOISES_PER_DECADE * max(0, np.log10(len(values) / 10))
     if not height > noises * scatter * spread:
         return False
-    calm = min((noise(np.log(part)) for part in (before, around) if _is_enough(part)), default=0)
-    return level <= 0 or np.log(values[peak] / level) > _LOG_NOISES * calm
-
-
-def _is_enough(near: Floats) -> bool:
-    return len(near) >= _SETTLED and near.min() > 0
+    if level <= 0 or len(around) < _FEWEST_NEIGHBOURS or around.min() <= 0:
+        return True
+    factor = noise(np.log(around))
+    factor = min(factor, noise(np.log(before))) if start >= _SETTLED else factor
+    return bool(np.log(values[peak] / level) > _LOG_NOISES * factor)
