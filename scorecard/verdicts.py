@@ -2,7 +2,7 @@
 
     python -m scorecard.verdicts [--first-seed N] [--seeds N]
 
-The thresholds were tuned on seeds 0 to 29, so the default is the next 30 from 1,000.
+The thresholds were tuned on seeds 0 to 29, so the default is 30 others, from 1,000 on.
 """
 
 import argparse
