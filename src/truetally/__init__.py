@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from truetally import sinks, text
 from truetally.errors import ExchangeError, GuardError, InputError, TallyWarning
-from truetally.importers import read
 from truetally.recording import ExactSampler, Tally, lockstep
 from truetally.report import Best, Report
 from truetally.runlog import Run
@@ -22,6 +21,7 @@ from truetally.version import __version__
 
 if TYPE_CHECKING:
     from truetally.guarding import guard
+    from truetally.importers import read
 
 __all__ = [
     "Best",
@@ -51,6 +51,8 @@ _ON_DEMAND = ("analysis", "bmuf", "health", "integrations", "numerics", "speed",
 def __getattr__(name: str) -> Any:
     if name == "guard":
         return importlib.import_module(f"{__name__}.guarding").guard
+    if name == "read":
+        return importlib.import_module(f"{__name__}.importers").read
     if name in _ON_DEMAND:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -39,7 +39,7 @@ _COUNTER = re.compile("|".join(f"({names})" for names in _COUNTERS))
 GLOBAL, STEP, BATCH, EPOCH = range(1, 5)
 
 _WORD = re.compile(
-    r"\b(?:[A-Z][a-z]+|LOSS|LR|ACC|PPL|TRAIN|VAL(?:ID)?|TEST|EVAL|EPOCH|STEP|ITER)\b"
+    r"\b(?:[A-Z][a-z]+\d*|LOSS|LR|ACC|PPL|TRAIN|VAL(?:ID)?|TEST|EVAL|EPOCH|STEP|ITER)\b"
 )
 _SPLIT_FIRST = re.compile(r"(train|training|val|valid|validation|eval|test)[_/](.+)", re.DOTALL)
 _REMARK = re.compile(r"_?\(.*\)$")

@@ -3,7 +3,10 @@
 import math
 import re
 from collections.abc import Collection, Container, Iterator, Mapping
+from functools import cache
 from typing import Any
+
+import regex
 
 from truetally.importers import names
 from truetally.importers.failures import rank_of
@@ -19,10 +22,9 @@ BROKEN = Record(loops.JSON, {})
 """Stands for a JSON object or a dict that has lost its end."""
 SPLIT = "\0split "
 
-_SIGNS = [(re.compile(sign), each) for each in FORMATS for sign in each.signs]
 # Most other lines are passed over at once, as they have none of these.
-_WORDS = r"loss|step|ep|it|val|test|acc|rew|ppl|perplex|score|cost|round|train|bleu|prec@|f1|auc"
-_WORDS += r"|mse|iou|batch"
+_WORDS = r"loss|step|epoch|iter|val|test|acc|rew|ppl|perplex|score|cost|round|train|bleu|prec@"
+_WORDS += r"|f1|auc|mse|iou|batch|episod|update|return|xent|psnr|dice|\b(?:ep|itr?|dev)\W{1,3}\d"
 _TRAINING_BAR = re.compile(r"(?:train(?:ing)?(?: progress| steps)?|steps?)?:?", re.IGNORECASE)
 _QUOTED = re.compile(r""" {0,99}(?:[rf]?["']|#(?!#)|//|>>>|\+ )|.*\bprint\(""")
 _CLOSING = re.compile(r"finish|done|complet|\bend|took|sav|improve|best|load|resum", re.IGNORECASE)
@@ -41,6 +43,7 @@ _A_LOSS = re.compile(
     r"(?:is |of |was |tensor\()?(?:\d*\.\d|nan|inf\b)",
     re.IGNORECASE,
 )
+_A_FIGURE = re.compile(r"\d|nan|inf", re.IGNORECASE)
 _LEADING = re.compile(r" *[\[(]?(\d{1,15})[\])]?[\s,|]")
 _ITEM = re.compile(rf"""(?:^ *|\{{)['"]([^'"]{{1,99}})['"]: (?=\S*[.n])({NUMBER})[,}}]?$""")
 _LONGEST_TEXT = 100_000
@@ -134,7 +137,7 @@ class Recogniser:
         return [each for each in found if is_json or self._is_telling(each.row)]
 
     def _text(self, text: str) -> Iterator[Record]:
-        row = pairs(text)
+        row = pairs(text) if _A_FIGURE.search(text) else {}
         if self._is_telling(row):
             if (count := _LEADING.match(text)) and not any(map(names.counter, row)):
                 row[LEADING] = int(count[1])
@@ -177,9 +180,15 @@ class Recogniser:
         return is_chosen and not all(map(names.counter, row))
 
 
+@cache
+def _signs() -> list[tuple[regex.Pattern[str], Format]]:
+    """`regex` looks for a pattern's fixed text first, and so is quick to pass a line over."""
+    return [(regex.compile(sign), each) for each in FORMATS for sign in each.signs]
+
+
 def _signed(text: str) -> list[Record] | None:
     """Return the record of a line that bears a format's sign, if it has figures."""
-    for pattern, each in _SIGNS:
+    for pattern, each in _signs():
         if sign := pattern.search(text):
             printed = {name: text for name, text in sign.groupdict().items() if text}
             split = names.SPLITS[printed.pop("split", "train")]

@@ -7,7 +7,7 @@ each figure is. The other lines' figures are then columns of those.
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ _CONSTANT = re.compile(r"[0-9]*\.?[0-9]+")
 _PLACE = "\0"
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _EXACT_DIGITS = 15  # in a float64
+_POWERS = np.array([10**n for n in reversed(range(_EXACT_DIGITS))], np.int64)
 _FEW = 6  # lines, which are quicker to parse than to compare
 
 
@@ -50,18 +51,51 @@ class Reading(NamedTuple):
     values: list[list[Floats]] | None = None
 
 
-def by_shape(lines: Sequence[str], text: str) -> Iterator[Lines]:
+class Layouts:
+    """A text's lines, which are decoded only when asked for. Most never are.
+
+    A line's *layout* is its bytes with 0 for each digit.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._data = text.encode(errors="replace")
+        each = self._data.translate(_ZEROS).split(b"\n")
+        layouts = {layout: index for index, layout in enumerate(dict.fromkeys(each))}
+        self._kinds = np.fromiter(map(layouts.__getitem__, each), np.int64, len(each))
+        self._lengths = np.array([len(layout) for layout in layouts])[self._kinds]
+        self._starts = np.cumsum(self._lengths + 1) - self._lengths - 1
+
+    def __len__(self) -> int:
+        return len(self._kinds)
+
+    def __getitem__(self, index: int) -> str:
+        start = self._starts[index]
+        return self._data[start : start + self._lengths[index]].decode()
+
+    def groups(self) -> Iterator[tuple[Ints, Bytes | None]]:
+        """Yield the indices of the lines of each layout, and if they are many, their bytes."""
+        characters, ends = np.frombuffer(self._data, np.uint8), np.cumsum(np.bincount(self._kinds))
+        for indices in np.split(self._kinds.argsort(kind="stable"), ends[:-1]):
+            if len(indices) > _FEW:
+                windows = sliding_window_view(characters, int(self._lengths[indices[0]]))
+                yield indices, windows[self._starts[indices]]
+            else:
+                yield indices, None
+
+
+def by_shape(lines: Layouts) -> Iterator[Lines]:
     """Group the lines of a text."""
     parts: dict[str, list[tuple[Ints, Floats]]] = {}
-    for indices, characters in _by_layout(text):
+    for indices, characters in lines.groups():
         first = lines[indices[0]]
         if characters is not None and (numbers := _columns(first, characters)) is not None:
             parts.setdefault(_shape(first), []).append((indices, numbers))
             continue
         for row, index in enumerate(indices.tolist()):
-            printed = [float(text.replace(",", "")) for text in _NUMBER.findall(lines[index])]
+            line = lines[index]
+            printed = [float(text.replace(",", "")) for text in _NUMBER.findall(line)]
             part = indices[row : row + 1], np.array([printed])
-            parts.setdefault(_shape(lines[index]), []).append(part)
+            parts.setdefault(_shape(line), []).append(part)
     for shape, own in parts.items():
         indices, numbers = map(np.concatenate, zip(*own, strict=True))
         order = indices.argsort(kind="stable") if own[1:] else slice(None)
@@ -70,22 +104,6 @@ def by_shape(lines: Sequence[str], text: str) -> Iterator[Lines]:
 
 def _shape(line: str) -> str:
     return _NUMBER.sub(_PLACE, line.replace(_PLACE, " "))
-
-
-def _by_layout(text: str) -> Iterator[tuple[Ints, Bytes | None]]:
-    """Yield the indices of lines that differ only in their digits, and if many, their bytes."""
-    data = text.encode(errors="replace")
-    each = data.translate(_ZEROS).split(b"\n")
-    layouts = {layout: index for index, layout in enumerate(dict.fromkeys(each))}
-    kinds = np.fromiter(map(layouts.__getitem__, each), np.int64, len(each))
-    lengths = np.array([len(layout) + 1 for layout in layouts])[kinds]
-    starts, characters = np.cumsum(lengths) - lengths, np.frombuffer(data + b"\n", np.uint8)
-    groups = np.split(kinds.argsort(kind="stable"), np.cumsum(np.bincount(kinds))[:-1])
-    for layout, indices in zip(layouts, groups, strict=True):
-        if len(indices) > _FEW:
-            yield indices, sliding_window_view(characters, len(layout))[starts[indices]]
-        else:
-            yield indices, None
 
 
 def _columns(first: str, characters: Bytes) -> Floats | None:
@@ -101,9 +119,7 @@ def _columns(first: str, characters: Bytes) -> Floats | None:
             text = np.ascontiguousarray(characters[:, span[characters[0, span] != ord(",")]])
             columns.append(text.view(f"S{text.shape[1]}").astype(np.float64))
         else:  # both terms of this division are exact, so it rounds as `float` does
-            whole = np.zeros(len(characters))
-            for place in digits:
-                whole = 10 * whole + (characters[:, place] - np.uint8(ord("0")))
+            whole = (characters[:, digits] - np.uint8(ord("0"))) @ _POWERS[-len(digits) :]
             sign = -1.0 if printed[0] == "-" else 1.0
             columns.append(whole / (sign * 10 ** len(printed.partition(".")[2])))
     is_alike = (characters[:, in_names] == characters[0, in_names]).all()

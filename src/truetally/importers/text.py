@@ -122,7 +122,7 @@ def read_lines(blocks: Iterable[Block], damage: Damage, choice: Choice) -> Text:
             if not is_chatter(last) and shapes.is_cut(last, (earlier + whole)[-_RECENT:]):
                 damage.note(number + text.count("\n"))
                 text = whole
-        reader.take(number, text)
+        reader.take(number, bars.undrawn(text))
         earlier = text
     reader.notices.errors = reader.failures.found()
     log = Log(reader.collector.records(), reader.notices)
@@ -139,10 +139,8 @@ class _LineReader:
 
     def take(self, first: int, text: str) -> None:
         """Read the lines of a block, of which the first has this number."""
-        lines, hinted = text.split("\n"), []
-        if _drop_overfull(lines, first, self._damage):
-            text = "\n".join(lines)
-        for group in shapes.by_shape(lines, text):
+        lines, hinted = shapes.Layouts(_without_overfull(text, first, self._damage)), []
+        for group in shapes.by_shape(lines):
             example = plain(lines[group.indices[0]][:_LONGEST_NOTICE])
             if not example.strip():
                 continue
@@ -172,7 +170,7 @@ class _LineReader:
             else:
                 self.collector.extend(numbers * LINE + place, record, reading.values[place], text)
 
-    def _take_notices(self, lines: list[str], first: int, hinted: list[int]) -> None:
+    def _take_notices(self, lines: shapes.Layouts, first: int, hinted: list[int]) -> None:
         """Look at the lines that have a hint, and at all lines of a traceback."""
         index = 0
         for hint in [*sorted(hinted), len(lines)]:
@@ -191,12 +189,11 @@ class _LineReader:
             self.notices.see(line, number)
 
 
-def _drop_overfull(lines: list[str], first: int, damage: Damage) -> bool:
+def _without_overfull(text: str, first: int, damage: Damage) -> str:
     """Blank a row with too many keys. To count them in its text is far quicker than to parse it."""
-    most = limits.WINDOW_KEYS
-    for index, line in enumerate(lines[-2:], max(0, len(lines) - 2)):
-        if len(line) > most and line.count('":') > most * line.count("{") > 0:
-            damage.note(first + index, f"has more keys than the limit of {most:,}")
-            lines[index] = ""
-            return True
-    return False
+    # Only a block's last line can be so long.
+    start, most = text.rfind("\n", 0, -1) + 1, limits.WINDOW_KEYS
+    if text.count('":', start) > most * text.count("{", start) > 0:
+        damage.note(first + text.count("\n", 0, start), f"has more keys than the limit of {most:,}")
+        return text[:start]
+    return text

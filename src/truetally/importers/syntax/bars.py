@@ -3,12 +3,20 @@
 import re
 from collections.abc import Iterator
 
+_DRAWING = re.compile(r"%\|[ #0-9\u2588-\u258f]{1,400}\|")
+_NARROW, _START = 20, 1 << 16  # characters
 _BAR = re.compile(
     r"(?:(?<!\d)\d{1,3}%\|[^|]{0,400}\| {0,9}|\|[^|]{0,400}\| (?=\d+/\?)|(?<![\d.])(?=\d+it \[))"
     r"(?P<done>\d{1,12})(?:/(?P<total>\d{1,12})|/\?|it)"
     r"(?: \[(?P<clock>[\d:]{1,12})(?P<postfix>[^\]]{0,2000})"
     r"(?:\]|,(?=[^,\]]{0,200}$)))?"  # a narrow terminal cuts the last figure short
 )
+
+
+def undrawn(text: str) -> str:
+    """Take the drawing out of wide bars, as it makes hundreds of shapes of one line."""
+    first = _DRAWING.search(text, 0, _START)
+    return _DRAWING.sub("%||", text) if first and len(first[0]) > _NARROW else text
 
 
 def pieces(line: str) -> Iterator[tuple[str, re.Match[str] | None]]:

@@ -34,8 +34,8 @@ def decoded(text: str) -> dict[str, Any] | None:
         try:
             return dict(_DECODER.raw_decode(text)[0])
         except (ValueError, RecursionError):
-            # Python's own spelling of NaN, as when a loop formats its JSON by hand.
-            if not re.search(r": ?-?(?:nan|inf)\b", text):
+            # A loop that formats its JSON by hand spells NaN as Python does, or leaves a comma.
+            if not re.search(r": ?-?(?:nan|inf)\b|, ?\}", text):
                 return None
     return {name: None if v == "None" else v.strip("'") for name, v in _ITEM.findall(text)}
 

@@ -93,7 +93,7 @@ def pairs(text: str) -> Row:
     """
     text = _GLUED.sub(r"\1 ", _CLOCK.sub("|", _WRAPPED.sub("", text)))
     text = _AT_A_STEP.sub(r"\1:", text) + "".join(f" | {m[2]}" for m in _AT_A_STEP.finditer(text))
-    for pattern in _SHARED_NAME:
+    for pattern in _SHARED_NAME if "train" in text.lower() else ():
         text = pattern.sub(r"| \g<a> \g<name>: \g<x> | \g<b> \g<name>: \g<y> |", text)
     row: Row = {}
     split = latest = None  # that of the line, and that of the latest name
