@@ -289,3 +289,23 @@ def test_public_logs_in_detail(shared_data):
     assert sum(report.get("skipped", 0) for report in hydra) == 318
     bleu = tt.read(shared_data / "logs" / "fairseq-bleu.log")
     assert max((report["valid/bleu"], report.step) for report in bleu) == (35.53, 49545)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "count", "last"),
+    [
+        ("notebook-keras.ipynb", "valid/loss", 16, (16, 1.1951)),
+        ("notebook-trainer-table.ipynb", "loss", 12, (360, 0.9529)),
+        ("mlflow", "loss", 20, (1000, 0.08196)),
+        ("offline-run.wandb", "loss", 20, (1000, 0.07922)),
+        ("sb3-boxes.log", "rollout/ep_rew_mean", 20, (81920, 14.4)),
+        ("gan-parts.log", "G_L1", 28, (2800, 17.779)),
+        ("yolov7-results.txt", "loss", 30, (29, 0.05373)),
+        ("validation-samples.log", "valid/mIoU", 3, (1500, 0.6)),
+        ("bar-counts-epochs.log", "loss", 20, (20, 0.6875)),
+    ],
+)
+def test_made_up_logs(shared_data, name, key, count, last):
+    run = tt.read(shared_data / "logs" / "made" / name)
+    points = [(report.step, report[key]) for report in run if key in report]
+    assert (len(points), points[-1], run.unused) == (count, last, None)
