@@ -20,7 +20,7 @@ from truetally.states import Kind, State, Undefined, guard_hashes, guard_layers 
 from truetally.version import __version__
 
 if TYPE_CHECKING:
-    from truetally.guarding import guard
+    from truetally.guarding.guard import guard
     from truetally.importers import read
 
 __all__ = [

@@ -82,4 +82,6 @@ def _is_a_run(numbering: Numbering, log: Log, text: Text, file: Path, choice: Ch
     if main.counters and not survey.counts and survey.unusable < survey.rows / 2:
         return False  # as in a table with a row for each run
     telling = sum(names.tells_of_training(name) or name in main.counters for name in main.keys)
-    return survey.rows >= (5 if main.format is TEXT else 3) and telling >= min(2, len(main.keys))
+    # A lone "loss" may be an insurer's.
+    is_telling = telling >= min(2, len(main.keys)) or len(main.objectives) > len(main.losses)
+    return survey.rows >= (5 if main.format is TEXT else 3) and is_telling
