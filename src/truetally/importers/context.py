@@ -1,0 +1,109 @@
+"""Gives a row what only the lines above it say, and then has each format correct its records."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from truetally.importers import names
+from truetally.importers.formats.loops import BARS, HEADING, TEXT
+from truetally.importers.names import NULL
+from truetally.importers.recognition import SPLIT
+from truetally.importers.records import LINE, Format, Records, merged, regrouped
+from truetally.keys import Role
+
+
+def corrected(records: list[Records]) -> list[Records]:
+    records = regrouped(_under_headings(regrouped(_under_splits(records))))
+    by_format: dict[Format, list[Records]] = {}
+    for rows in regrouped(_with_nulls(records)):
+        by_format.setdefault(rows.format, []).append(rows)
+    return regrouped(rows for each, own in by_format.items() for rows in each.correct(own))
+
+
+def _under_splits(records: list[Records]) -> Iterator[Records]:
+    """A line such as "Evaluation results:" or "Testing..." holds for the figures right beneath it.
+
+    Rows with an epoch need more: training's line may follow such a one in each epoch.
+    """
+    openings = {r: s for r in records if (s := next(iter(r.columns))).startswith(SPLIT)}
+    open_to_it = [rows for rows in records if openings and rows.format is TEXT and not rows.counter]
+    bare = {r: None for r in open_to_it if not any(names.split_of(n)[0] for n in r.keys if r.epoch)}
+    yield from (rows for rows in records if rows not in openings and rows not in bare)
+    lines = merged([rows for rows in bare if not rows.epoch])[0] // LINE
+    above = lines[np.diff(lines, prepend=-9) > 1] - 1  # the line above each stretch of them
+    for rows in bare:
+        own = rows.at // LINE
+        heading = own - 1 if rows.epoch else above[above.searchsorted(own) - 1]
+        is_left = np.ones(len(rows), bool)
+        for opening, name in openings.items():
+            is_under = np.isin(heading, opening.at // LINE)
+            if not rows.epoch or 0.25 < is_under.mean() < 0.75:
+                yield rows.where(is_under).of_split(name.removeprefix(SPLIT))
+                is_left &= ~is_under
+        yield rows.where(is_left)
+
+
+def _under_headings(records: list[Records]) -> Iterator[Records]:
+    """A row without an epoch has that of the latest line with one, such as "Epoch 3/10".
+
+    A row without any counter also has the step of a heading, if headings count steps.
+    """
+    texts = [
+        r for r in records if r.format in (TEXT, BARS) or (r.format.signs and not r.format.step)
+    ]
+    # One line such as "epochs: 100" is a setting.
+    headings = [r for r in records if r.format is HEADING and (len(r) > 1 or not _is_plural(r))]
+    with_epochs = [
+        r for r in (*headings, *texts) if r.epoch and r.standing == "row" and r.format is not BARS
+    ]
+    with_steps = [rows for rows in headings if rows.counter and np.ptp(rows[rows.counter]) > 0]
+    takers = {rows for rows in texts if not rows.epoch}
+    yield from (rows for rows in records if rows not in takers and rows.format is not HEADING)
+    for rows in filter(takers.__contains__, texts):
+        for part in _inheriting(rows, with_epochs, of_epochs=True):
+            yield from _inheriting(part, [] if rows.counters else with_steps, of_epochs=False)
+
+
+def _is_plural(rows: Records) -> bool:
+    return all(name.endswith("s") for name in rows.columns)
+
+
+def _inheriting(rows: Records, sources: list[Records], *, of_epochs: bool) -> Iterator[Records]:
+    """Give each row the epoch, or the other counters, of the latest of the sources above it."""
+    if not sources:
+        yield rows
+        return
+    places = np.array([source.at.searchsorted(rows.at) - 1 for source in sources])
+    above = np.array([np.where(p < 0, -1, s.at[p]) for s, p in zip(sources, places, strict=True)])
+    nearest = np.where(above.max(axis=0) < 0, -1, above.argmax(axis=0))
+    yield rows.where(nearest < 0)
+    for index in np.unique(nearest[nearest >= 0]):
+        source, own = sources[index], places[index][nearest == index]
+        counters = (
+            n
+            for n in source.columns
+            if (kind := names.counter(n)) and (kind == names.EPOCH) == of_epochs
+        )
+        yield rows.where(nearest == index).plus({n: source[n][own] for n in counters}, whole=True)
+
+
+def _with_nulls(records: list[Records]) -> Iterator[Records]:
+    """Strict JSON has no NaN, so a loss that is `null` in a row like training's others is one."""
+    for rows in records:
+        nulls = [name for name in rows.columns if name.endswith(NULL)]
+        bare, lost = rows.without(*nulls), {name.removesuffix(NULL) for name in nulls}
+        likes = (r for r in records if lost & set(r.objectives) and _lacks_only_losses(bare, r))
+        if like := next(likes, None):
+            is_later = rows.at > like.at[0]
+            yield bare.where(is_later).plus(
+                {n: bare.where(is_later).get(None) for n in lost if n in like}
+            )
+            bare = bare.where(~is_later)
+        yield bare
+
+
+def _lacks_only_losses(rows: Records, like: Records) -> bool:
+    spoiled = (Role.GRADIENT_NORM, Role.PERPLEXITY)
+    missing = like.keys.keys() - rows.keys.keys()
+    is_spoiled = all(names.role(name).is_loss or names.role(name) in spoiled for name in missing)
+    return is_spoiled and rows.keys.keys() <= like.keys.keys()
