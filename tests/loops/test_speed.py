@@ -83,7 +83,8 @@ def test_mfu_is_against_the_dense_peak():
         "NVIDIA A10M",
         "NVIDIA GeForce RTX 4090 Laptop GPU",
         "NVIDIA A100-SXM4-40GB MIG 1g.5gb",
-        "NVIDIA H20",
+        "NVIDIA H20 MIG 1g.12gb",
+        "NVIDIA RTX 6000 Ada Generation",
     ],
 )
 def test_a_card_is_not_taken_for_one_with_a_similar_name(name):
@@ -97,12 +98,30 @@ def test_a_card_is_not_taken_for_one_with_a_similar_name(name):
         ("NVIDIA H200 NVL", 1671),
         ("NVIDIA GB200", 5000),
         ("NVIDIA B300 SXM6 AC", 4500),
+        ("NVIDIA GB300", 5000),
         ("NVIDIA A10G", 140),
         ("NVIDIA GeForce RTX 4090", 330.4),
     ],
 )
 def test_a_variant_has_half_of_its_own_sheets_sparse_peak(name, with_sparsity):
     assert tt.speed.peak_flops(name) == pytest.approx(with_sparsity / 2 * 1e12)
+
+
+@pytest.mark.parametrize(
+    ("name", "cores", "multiplications", "gigahertz"),
+    [
+        ("AMD Instinct MI355X", 1024, 512, 2.4),
+        ("AMD Instinct MI325X", 1216, 256, 2.1),
+        ("NVIDIA RTX A6000", 336, 128, 1.8),
+    ],
+)
+def test_a_peak_is_what_the_matrix_cores_can_do(name, cores, multiplications, gigahertz):
+    expected = cores * 2 * multiplications * gigahertz * 1e9
+    assert tt.speed.peak_flops(name) == pytest.approx(expected, rel=1e-3)
+
+
+def test_an_h20_is_no_h200():
+    assert tt.speed.peak_flops("NVIDIA H20") == tt.speed.peak_flops("NVIDIA H20-3e") == 148e12
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
