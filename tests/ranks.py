@@ -12,10 +12,17 @@ from datetime import timedelta
 from pathlib import Path
 
 import cloudpickle
+import pytest
 
 # Children fork from a server that has imported torch once, so a world starts in under a second.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed", "truetally"])
+_CONTEXT.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed", "truetally", "pytest"]
+)
+
+
+class _Skip(str):
+    """Why a rank skipped the test."""
 
 
 def on_ranks(world_size, function, *args, timeout=120, dying=(), cuda=False):
@@ -57,6 +64,9 @@ def in_processes(world_size, function, args, *, timeout, cuda, dying=(), alone=F
                 process.join()
         files = [Path(folder, str(rank)) for rank in range(world_size)]
         outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (None, None) for f in files]
+    for _, error in outcomes:
+        if isinstance(error, _Skip):
+            pytest.skip(error)
     errors = [f"rank {rank}: {error}" for rank, (_, error) in enumerate(outcomes) if error]
     assert not errors, "\n".join(errors)
     assert not hung, f"ranks {hung} hung"
@@ -89,6 +99,8 @@ def _run(rank, world_size, job, folder, dying, cuda, alone):
             )
         function, args = cloudpickle.loads(job)
         outcome = function(*args) if alone else function(rank, *args), None
+    except pytest.skip.Exception as skip:
+        outcome = None, _Skip(skip)
     except BaseException:
         outcome = None, traceback.format_exc()
     Path(folder, str(rank)).write_bytes(cloudpickle.dumps(outcome))
