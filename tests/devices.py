@@ -3,6 +3,7 @@
 import gc
 import threading
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import pytest
 import stand_in
@@ -116,6 +117,20 @@ def remote(data, dtype=None):
 
 def on_cpu(data, dtype=None):
     return torch.as_tensor(data, dtype=dtype).clone()
+
+
+def compiled_for(capability, kernel, arguments, options):
+    """Return the code that launching a Triton kernel would compile on a GPU of this capability."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    gpu = SimpleNamespace(
+        get_current_device=lambda: capability,  # by which Triton keeps what it has compiled
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    driver.set_active(gpu)
+    return kernel.warmup(*arguments, grid=(1,), **options).asm
 
 
 class Clock:

@@ -1,6 +1,7 @@
 """What the Numba kernels share: a cache that ranks can use at once, and threads that survive forks.
 
-Importing this module does not load Numba. Decorating a function with `kernel` does.
+Importing this module does not load Numba. Decorating a function with `kernel` does. Numba's private
+names stand here alone.
 """
 
 import functools
@@ -16,12 +17,24 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from truetally.private import Private
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
 _PACKAGE = Path(__file__).parent
 _may_compile = ContextVar("may_compile", default=True)
+
+_NO_CACHE = "kernels are compiled anew in each process"
+_DISPATCHER = "numba.core.dispatcher.Dispatcher"
+_CACHE_FILES = Private(_DISPATCHER, "_cache._cache_file", _NO_CACHE)
+_CACHE_FOLDER = Private(_DISPATCHER, "_cache.cache_path", _NO_CACHE)
+_DUMPS = Private("numba.core.serialize", "dumps", _NO_CACHE)
+_CACHE = Private(_DISPATCHER, "_cache")
+_CPU_TARGET = Private("numba.core.registry", "cpu_target")
+_CODEGEN = Private("numba.core.registry.CPUTarget", "target_context.codegen")
+_MAGIC_TUPLE = Private("numba.core.codegen.CPUCodegen", "magic_tuple")
 
 
 class NotCached(Exception):
@@ -38,17 +51,34 @@ def kernel(**options: Any) -> Callable[[_Function], _Function]:
     def decorate(function: _Function) -> _Function:
         import numba
 
-        compiled: Any = numba.njit(nogil=True, **options)(function)
-        if compiled is not function:  # it is, under NUMBA_DISABLE_JIT
-            try:
-                compiled.enable_caching()
-            except (RuntimeError, OSError):
-                compiled._cache.load_overload = lambda *_: _missed()
-            else:
-                compiled._cache._cache_file = _Files(Path(compiled._cache.cache_path), function)
+        compile = numba.njit(nogil=True, **options)
+        compiled: Any = compile(function)
+        if compiled is function or _keep_in_files(compiled, function):  # it is, with the JIT off
+            return cast(_Function, compiled)
+        compiled = compile(function)  # without Numba's own store, which ranks cannot share
+        if (cache := _CACHE.of(compiled)) is not None:
+            cache.load_overload = lambda *_: _missed()
         return cast(_Function, compiled)
 
     return decorate
+
+
+def _keep_in_files(compiled: Any, function: Callable[..., Any]) -> bool:
+    try:
+        compiled.enable_caching()
+    except (RuntimeError, OSError):
+        return False
+    if _CACHE_FILES.of(compiled) and (folder := _CACHE_FOLDER.of(compiled)) and _DUMPS.get():
+        compiled._cache._cache_file = _Files(Path(folder), function)
+        return True
+    return False
+
+
+def cpu_features() -> str:
+    """Return the features that Numba compiles for, such as "+avx2,-avx512bw", or else none."""
+    codegen = _CODEGEN.of(_CPU_TARGET.get())
+    magic_tuple = codegen and _MAGIC_TUPLE.of(codegen())
+    return str(magic_tuple()[2]) if magic_tuple else ""
 
 
 @contextmanager
@@ -90,12 +120,10 @@ class _Files:
             return _missed()
 
     def save(self, key: object, data: object) -> None:
-        from numba.core.serialize import dumps
-
         draft = self._folder / f"{uuid.uuid4().hex}.tmp"
         with suppress(OSError):
             try:
-                draft.write_bytes(dumps(data))  # type: ignore[no-untyped-call]
+                draft.write_bytes(_DUMPS.get()(data))
                 draft.replace(self._path(key))
             finally:
                 draft.unlink(missing_ok=True)

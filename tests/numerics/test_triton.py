@@ -4,7 +4,7 @@ import importlib.util
 import re
 
 import pytest
-from devices import needs_stand_in, use_cuda
+from devices import compiled_for, needs_stand_in, use_cuda
 from processes import in_a_process
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -15,7 +15,7 @@ def interpret():
     from numerics.samples import TARGETS, assert_matches_reference, awkward, every_value
 
     from truetally.numerics import NVFP4
-    from truetally.numerics.gpu import launch
+    from truetally.numerics.gpu import launch, rounding
 
     # One program that is full, for the quick sweep, or else one that needs a mask.
     for index, (name, x) in enumerate(awkward(8, 512).items()):
@@ -31,38 +31,27 @@ def interpret():
     signs = torch.ones(40_000)
     signs[::2] = -1
     assert_matches_reference(signs, None, launch.scan)
+    rounding.DIVISION_FLUSHES.value = not rounding.DIVISION_FLUSHES.value  # as in other versions
+    assert_matches_reference(samples["any bits"], "bf16", launch.scan, scale=0.3)
+    assert_matches_reference(samples["any bits"], "nvfp4", launch.scan)
 
 
 def compile_for_hopper():
     import torch
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
 
     from truetally.numerics.casts import plan
     from truetally.numerics.gpu import kernel, launch
     from truetally.numerics.targets import NVFP4, resolve
 
-    types = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float64: "*fp64"}
     for x, target in [
         (torch.ones(64, 512).bfloat16(), "fp8_current_scaling"),
         (torch.ones(64, 512), "mxfp8"),
         (torch.ones(64, 500), NVFP4(square=True)),
     ]:
-        signature, constants, aligned = {}, {}, {}
         _, arguments = launch.prepare(x, plan(x, resolve(target)))
-        for index, (parameter, value) in enumerate(zip(kernel.scan.params, arguments, strict=True)):
-            if parameter.is_constexpr or value is None:
-                signature[parameter.name], constants[parameter.name] = "constexpr", value
-            elif isinstance(value, torch.Tensor):
-                signature[parameter.name] = types[value.dtype]
-                aligned[index,] = [["tt.divisibility", 16]]
-            else:
-                signature[parameter.name] = "i32" if isinstance(value, int) else "fp32"
-        source = ASTSource(kernel.scan, signature, constants, aligned)
-        built = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=launch.OPTIONS)
-        assert built.asm["cubin"]
-        assert not re.search(r"(add|mul|fma|div)[.\w]*\.ftz", built.asm["ptx"]), "subnormals flush"
+        built = compiled_for(90, kernel.scan, arguments, launch.OPTIONS)
+        assert built["cubin"]
+        assert not re.search(r"(add|mul|fma|div)[.\w]*\.ftz", built["ptx"]), "subnormals flush"
 
 
 def test_the_interpreted_kernel_matches_the_reference():
@@ -82,7 +71,9 @@ def fall_back():
     use_cuda()
     x = torch.tensor([1e-4, 1.0, 500.0])
     cast = casts.plan(x, targets.resolve("e4m3"))
-    with pytest.warns(tt.TallyWarning, match="Triton's kernels do not work") as caught:
+    with pytest.warns(
+        tt.TallyWarning, match="Triton's kernel for numerics does not work"
+    ) as caught:
         found = [measurement.scan(x.cuda(), cast).cpu().numpy() for _ in range(2)]
     assert len(caught) == 1
     assert {records.settle(record, "e4m3", "e4m3").read()["overflows"] for record in found} == {1}

@@ -3,11 +3,14 @@
 import importlib.util
 import os
 import warnings
+from types import SimpleNamespace
 
 import pytest
+import stand_in
 import torch
 from devices import (
     Graph,
+    compiled_for,
     needs_stand_in,
     on_cpu,
     on_cuda,
@@ -17,9 +20,11 @@ from devices import (
     waiting,
 )
 from processes import in_a_process
+from ranks import on_ranks
 from reduce import exact
 
 import truetally as tt
+from truetally.numerics import measurement, reference
 from truetally.reduce import arrays, bodies, plain
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -136,34 +141,19 @@ def earn_trust():
 
 
 def compile_for_ampere_and_hopper():
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime.jit import mangle_type
-
     from truetally.reduce import triton_body
 
-    variants = {}
+    binaries, capabilities = set(), [80, 90]
 
-    def note(kernel, _, *arguments):
-        signature, constants = {}, {}
-        for parameter, value in zip(kernel.params, arguments, strict=True):
-            is_one = type(value) is int and value == 1 and not parameter.do_not_specialize
-            if parameter.is_constexpr or value is None or is_one:  # as a launch specialises
-                signature[parameter.name], constants[parameter.name] = "constexpr", value
-            else:
-                signature[parameter.name] = parameter.annotation_type or mangle_type(value)
-        variants[repr((kernel, signature, constants))] = ASTSource(kernel, signature, constants)
+    def build(kernel, _, *arguments):
+        for capability in capabilities:
+            binaries.add(compiled_for(capability, kernel, arguments, triton_body.OPTIONS)["cubin"])
 
-    triton_body._launch = note
-    triton_body.probe(torch.device("cpu"))
+    triton_body._launch = build
+    triton_body.probe(torch.device("cpu"))  # which uses every feature
+    capabilities.pop()
     exact.record(tt.Tally(sinks=[]), *map(on_cuda, exact.draw(6, 0, 8).values()))
-    assert len(variants) > 15
-    for index, source in enumerate(variants.values()):
-        # The probe's variants use every feature, and are built for both.
-        for capability in (80, 90) if index < 5 else [(80, 90)[index % 2]]:
-            target = GPUTarget("cuda", capability, 32)
-            assert triton.compile(source, target=target, options=triton_body.OPTIONS).asm["cubin"]
+    assert len(binaries) > 20 and all(binaries)
 
 
 @needs_triton
@@ -190,9 +180,51 @@ def test_a_device_takes_the_kernel_only_after_its_probe_has_agreed(fault):
     )
 
 
+@pytest.mark.parametrize("broken", ["recording", "numerics"])
+def test_one_kernels_failure_leaves_the_other_in_use(monkeypatch, broken):
+    """Each is played by its plain twin, since nothing can be launched here."""
+    used = set()
+
+    def playing(job, twin):
+        def launch(*arguments):
+            if job == broken:
+                raise RuntimeError("it does not compile")
+            used.add(job)
+            return twin(*arguments)
+
+        return launch
+
+    body = SimpleNamespace(probe=playing("recording", lambda device: [on_cuda(0.0)]))
+    body.reduce, body.fold, body.agrees = playing("recording", plain.reduce), plain.fold, bool
+    tally, x = tt.Tally(sinks=[]), on_cuda([1.0, 2.0])
+    monkeypatch.setattr(bodies, "_triton_body", lambda: body)
+    monkeypatch.setattr(measurement, "_kernel", lambda _: playing("numerics", reference.scan))
+    monkeypatch.setattr(bodies, "_VERDICTS", {})
+    for kernel in (bodies.KERNEL, measurement.TRITON):
+        monkeypatch.setattr(kernel, "refused", set())
+    with monkeypatch.context() as patch, pytest.warns(tt.TallyWarning, match=broken) as caught:
+        patch.setenv("TRUETALLY_TRITON", "")
+        for step in range(2):
+            used.clear()
+            tally.sum("x", x)
+            with waiting():
+                assert tt.numerics.measure(x).read()["amax"] == 2
+            assert tally.flush(step)["x"] == 3
+    assert len(caught) == 1 and used == {"recording", "numerics"} - {broken}
+
+
 def test_the_switch_takes_only_0_or_1(monkeypatch):
     monkeypatch.setenv("TRUETALLY_TRITON", "0")
-    assert not bodies.may_try_triton(torch.device("cuda"))
+    assert not bodies.KERNEL.may_try(torch.device("cuda"))
     monkeypatch.setenv("TRUETALLY_TRITON", "yes")
     with pytest.raises(ValueError, match="0 for the plain body or 1"):
-        bodies.may_try_triton(torch.device("cuda"))
+        bodies.KERNEL.may_try(torch.device("cuda"))
+
+
+def test_a_background_flush_touches_no_device_but_its_ranks():
+    def flush(rank):
+        with tt.Tally(sinks=[]) as tally:
+            tally.sum("n", on_cuda(1))
+            return tally.flush_async(1).result()["n"], stand_in.require().contexts
+
+    assert on_ranks(2, flush, cuda=True) == [(2, 0b01), (2, 0b10)]

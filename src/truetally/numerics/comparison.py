@@ -40,7 +40,9 @@ def compare(
         if format is not None or isinstance(scale, Tensor) or scale != 1:
             raise InputError(f"a {type(quantized).__name__} brings its own scale and format")
         _check_shapes(x, quantized)
-        quantized, format, scale, inverse, blocks = torchao.codes_and_scales(quantized)
+        if not (parts := torchao.codes_and_scales(quantized)):
+            return records.settle(records.empty(torch.device("cpu")).numpy())
+        quantized, format, scale, inverse, blocks = parts
     codes = quantized.detach().to(x.device)
     elements = _format_of(codes, format)
     if "_x2" in str(codes.dtype):

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetally.errors import warn
+from truetally.errors import reraise_interruption, warn
 from truetally.kernels import map_in_threads
 from truetally.numerics import pieces, records, reference
 from truetally.numerics.casts import Cast, plan
 from truetally.numerics.subclasses import Unmeasurable, plain_tensor
 from truetally.numerics.targets import Blockwise, DelayedScaling, Target, elements_of, resolve
-from truetally.reduce import bodies
+from truetally.reduce.fallback import Kernel, TritonKernel
 from truetally.states import TensorStats
 
 Scanner = Callable[[Tensor, Cast], Tensor]
+
+NUMBA, TRITON = Kernel("Numba", "numerics"), TritonKernel("numerics")
 
 _FUSED_BLOCKS = frozenset({16, 32, 64, 128, 256})
 # The reference makes a dozen float64 copies of each piece.
@@ -96,14 +98,8 @@ def quantize(
 
 def scan(x: Tensor, cast: Cast, scanner: Scanner | None = None) -> Tensor:
     """Return the record of `x` on its own device, without waiting for it."""
-    if scanner is None and not x.is_cpu and (fused := _fastest(x, cast)) is not reference.scan:
-        try:
-            return scan(x, cast, fused)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # no Triton, no C compiler, or a card that is too old
-            bodies.refuse_triton(x.device, repr(error))
-    scanner = scanner or _fastest(x, cast)
+    if scanner is None:
+        return _scan_fastest(x, cast)
     x = cast.arrange(x) if cast.in_blocks else pieces.in_memory_order(x)
     limit = pieces.limit_for(x)
     if scanner is reference.scan:
@@ -135,16 +131,20 @@ def _one_step(x: Tensor, target: Target | None, scale: Any, axis: int | None) ->
     return cast
 
 
-def _fastest(x: Tensor, cast: Cast) -> Scanner:
-    if x.dtype is torch.float64 or (cast.in_blocks and cast.block not in _FUSED_BLOCKS):
-        return reference.scan
-    if x.is_cpu:
-        return _kernel("cpu")
-    return _scan_with_triton if bodies.may_try_triton(x.device) else reference.scan
-
-
-def _scan_with_triton(x: Tensor, cast: Cast) -> Tensor:
-    return _kernel("gpu")(x, cast)
+def _scan_fastest(x: Tensor, cast: Cast) -> Tensor:
+    kernel = NUMBA if x.is_cpu else TRITON
+    fuses = x.dtype is not torch.float64 and (not cast.in_blocks or cast.block in _FUSED_BLOCKS)
+    if not (fuses and kernel.may_try(x.device)):
+        return scan(x, cast, reference.scan)
+    try:
+        return scan(x, cast, _kernel("cpu" if x.is_cpu else "gpu"))
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # no compiler, one that has changed, or a card that is too old
+        reraise_interruption(error)
+        record = scan(x, cast, reference.scan)  # which raises too, if the fault is the tensor's
+        kernel.refuse(x.device, repr(error))
+        return record
 
 
 @functools.cache

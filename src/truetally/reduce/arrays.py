@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from truetally.errors import reraise_interruption
 from truetally.reduce import cells as at
 from truetally.reduce.cells import NEGATIVE_WEIGHT, Array, outside
+from truetally.reduce.fallback import Kernel
 from truetally.reduce.operands import is_integer, is_weighted
 from truetally.states.arithmetic import add_up, is_finite
 from truetally.states.reductions import (
@@ -26,6 +28,7 @@ NUMBA_AFTER = 1 << 25
 # `bincount` adds one term after another, and its error grows with their number.
 CHAIN = 4096
 
+NUMBA = Kernel("Numba", "sums")
 _values_so_far = 0
 
 
@@ -187,11 +190,15 @@ def float_total(values: Any, mask: Any = None) -> tuple[float, int]:
     global _values_so_far
     values = np.asarray(values)
     _values_so_far += values.size
-    if _values_so_far > NUMBA_AFTER:
-        from truetally.reduce import numba_body
+    if _values_so_far > NUMBA_AFTER and NUMBA.may_try("cpu"):
+        try:
+            from truetally.reduce import numba_body
 
-        if numba_body.takes(values, mask):
-            return numba_body.total(values, mask)
+            if numba_body.takes(values, mask):
+                return numba_body.total(values, mask)
+        except Exception as error:  # a Numba that does not suit this NumPy, or that has changed
+            reraise_interruption(error)
+            NUMBA.refuse("cpu", repr(error))
     if mask is not None:
         (values,) = kept(Batch(SUMS, values, mask=mask), values)
     # NumPy widens a few thousand terms at a time, so there is no float64 copy of them all.

@@ -6,22 +6,20 @@ A GPU takes the Triton body once that has compiled there and agreed with the pla
 
 import functools
 import importlib
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from truetally.errors import reraise_interruption, warn
+from truetally.errors import reraise_interruption
 from truetally.reduce import plain
+from truetally.reduce.fallback import TritonKernel, is_forced
 
-SWITCH = "TRUETALLY_TRITON"
-TRITON_DEVICES = {"cuda"}
+KERNEL = TritonKernel("recording")
 
 # Whether each device takes the Triton body. One whose probe is still unread is not listed.
 _VERDICTS: dict[torch.device, bool] = {}
-_REFUSED: set[torch.device] = set()
 
 LIBRARY = torch.library.Library("truetally", "FRAGMENT")
 LIBRARY.define(
@@ -30,39 +28,21 @@ LIBRARY.define(
 )
 
 
-def may_try_triton(device: torch.device) -> bool:
-    """Tell whether a Triton kernel is worth launching on this device."""
-    switch = os.environ.get(SWITCH, "")
-    if switch not in ("", "0", "1"):
-        raise ValueError(f"{SWITCH} is 0 for the plain body or 1 for Triton, not {switch!r}")
-    return device not in _REFUSED and (switch == "1" if switch else device.type in TRITON_DEVICES)
-
-
 def takes_triton(device: torch.device) -> bool:
     """Tell whether the operator runs its Triton body on this device."""
-    return _VERDICTS.get(device, False)
-
-
-def refuse_triton(device: torch.device, cause: object) -> None:
-    """Keep a device to plain operators from now on, and say so once."""
-    _VERDICTS[device] = False
-    if device not in _REFUSED:
-        _REFUSED.add(device)
-        warn(
-            f"Triton's kernels do not work on {device}, so slower operators give the same figures "
-            f"({str(cause).strip()[:300]}). Set {SWITCH}=0 to choose them without this warning"
-        )
+    return _VERDICTS.get(device, False) and device not in KERNEL.refused
 
 
 def probe(device: torch.device) -> list[Tensor]:
     """Launch both bodies on awkward data, if need be. Return what `judge` will have to see."""
-    if device in _VERDICTS or not may_try_triton(device) or os.environ.get(SWITCH):
-        _VERDICTS.setdefault(device, may_try_triton(device))
+    if device in _VERDICTS or not KERNEL.may_try(device) or is_forced():
+        _VERDICTS.setdefault(device, KERNEL.may_try(device))
         return []
     try:
         return list(_triton_body().probe(device))
     except Exception as error:  # no Triton, no C compiler, or a card that is too old
-        refuse_triton(device, repr(error))
+        reraise_interruption(error)
+        KERNEL.refuse(device, repr(error))
         return []
 
 
@@ -71,7 +51,7 @@ def judge(device: torch.device, arrays: Sequence[Any]) -> None:
     if _triton_body().agrees(arrays):
         _VERDICTS.setdefault(device, True)
     else:
-        refuse_triton(device, "they gave other figures on a probe")
+        KERNEL.refuse(device, "they gave other figures on a probe")
 
 
 def fold(held: Tensor, rows: Tensor, dropped: Tensor | None) -> None:
@@ -91,9 +71,9 @@ def _run(name: str, triton: bool, rows: Tensor, *arguments: Any) -> None:
             return
         except Exception as error:  # each new dtype is compiled when it first comes
             reraise_interruption(error)
-            if os.environ.get(SWITCH) or isinstance(error, torch.OutOfMemoryError):
+            if is_forced() or isinstance(error, torch.OutOfMemoryError):
                 raise
-            refuse_triton(rows.device, repr(error))
+            KERNEL.refuse(rows.device, repr(error))
     getattr(plain, name)(rows, *arguments)
 
 

@@ -166,33 +166,29 @@ def _largest(x):
 
 
 @triton.jit
-def _widened(x):
-    if x.dtype.is_floating() and x.dtype.primitive_bitwidth < 32:
-        x = x.to(tl.float32)
-    return x.to(tl.float64)
-
-
-@triton.jit
-def _block(values, weights, mask, ids, strides, weight, index, stop, source, summed):
+def _block(
+    values, weights, mask, ids, value_stride, weight_stride, mask_stride, id_stride,
+    weight, index, stop, source, summed,
+):  # fmt: skip
     """Load one block. Return the terms, the weights, which are live, and the integers if any."""
     live = index < stop
     if ids is not None:
-        group = tl.load(ids + index * strides[3], live, other=0).to(tl.int64)
+        group = tl.load(ids + index * id_stride, live, other=0).to(tl.int64)
         stray = tl.num_programs(0) - 1
         live &= tl.where((group < 0) | (group > stray), stray, group) == tl.program_id(0)
     if mask is not None:
-        live &= tl.load(mask + index * strides[2], live, other=0) != 0
-    whole = tl.load(values + index * strides[0], live, other=0)
-    terms = _widened(whole)
+        live &= tl.load(mask + index * mask_stride, live, other=0) != 0
+    whole = tl.load(values + index * value_stride, live, other=0)
+    terms = whole.to(tl.float64)
     wide = tl.full(index.shape, 1, tl.float64)
     if source != UNWEIGHTED:
         if source == FROM_TENSOR:
-            whole = tl.load(weights + index * strides[1], live, other=0)
+            whole = tl.load(weights + index * weight_stride, live, other=0)
         elif source == ONE_INTEGER:
             whole = tl.zeros(index.shape, tl.int64) + weight
         else:
             whole = _floats(tl.zeros(index.shape, tl.int64) + weight)
-        wide = _widened(whole)
+        wide = whole.to(tl.float64)
         live &= wide != 0
         if not summed:
             terms *= wide
@@ -224,7 +220,6 @@ def scan(
     block: tl.constexpr,
 ):
     """Reduce one share of one group into its row of `partial`, and if `alone`, on into `rows`."""
-    strides = value_stride, weight_stride, mask_stride, id_stride
     start = tl.program_id(1).to(tl.int64) * share
     stop = tl.minimum(start + share, size)
     zero = tl.zeros((block,), tl.float64)
@@ -237,8 +232,9 @@ def scan(
     for first in range(start, stop, block):
         index = first + tl.arange(0, block).to(tl.int64)
         terms, wide, live, whole = _block(
-            values, weights, mask, ids, strides, weight, index, stop, source, summed
-        )
+            values, weights, mask, ids, value_stride, weight_stride, mask_stride, id_stride,
+            weight, index, stop, source, summed,
+        )  # fmt: skip
         finite = live & (terms - terms == 0)
         total += tl.where(finite, terms, 0.0)
         raw += terms
@@ -292,19 +288,20 @@ def scan(
         for first in range(start, stop, block):
             index = first + tl.arange(0, block).to(tl.int64)
             terms, _, live, _whole = _block(
-                values, weights, mask, ids, strides, weight, index, stop, source, summed
-            )
+                values, weights, mask, ids, value_stride, weight_stride, mask_stride, id_stride,
+                weight, index, stop, source, summed,
+            )  # fmt: skip
             gaps = tl.where(live & (terms - terms == 0), terms - mean, 0.0)
             squares += gaps * gaps
         row = _put(row, SQUARES, tl.sum(squares))
     if LATEST & reductions:
         value = tl.load(values)
-        row = _put(row, LAST, _widened(value))
+        row = _put(row, LAST, value.to(tl.float64))
         if value.dtype.is_int():
             row = _put(row, FINITE_LAST, value.to(tl.int64))
             row = _put(row, LAST_IS_INTEGER, tl.full((), 1, tl.float64))
         else:
-            row = _put(row, FINITE_LAST, _widened(value))
+            row = _put(row, FINITE_LAST, value.to(tl.float64))
 
     own = partial + (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * WIDTH
     tl.store(own + tl.arange(0, WIDTH), _floats(row))

@@ -13,12 +13,11 @@ import operator
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-# These are the features that Numba compiles for, and names its cached kernels by.
-BYTES = 64 if "+avx512bw" in cpu_target.target_context.codegen().magic_tuple()[2] else 32
+from truetally.kernels import cpu_features
+
+BYTES = 64 if "+avx512bw" in cpu_features() else 32
 LANES = BYTES // 4
 LINE = 32  # 16-bit codes in a cache line
 SPARE = (1 << 16) - LINE  # the codes from here on are NaN, in bfloat16 and in float16
@@ -73,7 +72,8 @@ def _address(context, builder, signature, args, pointee):
 
 def _call(builder, name, result, args):
     signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+    declared = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(declared, args)
 
 
 def _shuffle(builder, a, b, order):

@@ -14,7 +14,14 @@ import triton.language as tl
 
 from truetally.numerics import casts, records
 from truetally.numerics.gpu import counters, quads
-from truetally.numerics.gpu.rounding import bits_of, block_scales, float_of, nearest, scale_back
+from truetally.numerics.gpu.rounding import (
+    bits_of,
+    block_scales,
+    divide,
+    float_of,
+    nearest,
+    scale_back,
+)
 
 NO_CAST, GIVEN, CEIL = map(tl.constexpr, (casts.NO_CAST, casts.GIVEN, casts.CEIL))
 TOTAL, SQUARES, HIGH = map(tl.constexpr, (records.TOTAL, records.SQUARES, records.HIGH))
@@ -92,7 +99,7 @@ def _sweep(
     nans, infs, finite = zero, zero, zero
     nonzero, kept, normal, overflows, clipped = zero, zero, zero, zero, zero
     p0, p1, p2, p3, p4, p5, p6, p7 = none, none, none, none, none, none, none, none
-    scale, inverse, pivot = unit, tl.div_rn(1.0, unit), 0.0
+    scale, inverse, pivot = unit, divide(tl.full((), 1, tl.float32), unit), 0.0
     if CAREFUL:  # Σ (x − pivot)² cannot cancel badly in float64 if the pivot is among the values
         x, exists, _ = _load(source, size, columns, first, BLOCK, THREADS, RAGGED, True)
         pivot = tl.max(tl.where(exists & (tl.abs(x) < INF), x, -INF))

@@ -10,6 +10,18 @@ from truetally.numerics import casts, scales
 
 GIVEN, CEIL, TWO_LEVEL = map(tl.constexpr, (casts.GIVEN, casts.CEIL, casts.TWO_LEVEL))
 FLOAT32_MAX = tl.constexpr(scales.FLOAT32_MAX)
+# Before Triton 3.6, `div_rn` takes subnormal numbers for 0.
+DIVISION_FLUSHES = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6))
+
+
+@triton.jit
+def divide(a, b):
+    """Return the correctly rounded float32 quotient, which rounding first to float64 keeps."""
+    if DIVISION_FLUSHES:
+        quotient = (a.to(tl.float64) / b.to(tl.float64)).to(tl.float32)
+    else:
+        quotient = tl.div_rn(a, b)
+    return quotient
 
 
 @triton.jit
@@ -39,9 +51,9 @@ def block_scales(peak, unit, largest, RULE: tl.constexpr):
     """Return what blocks of this amax are multiplied by before the cast, and after it."""
     zero = tl.zeros_like(peak)
     if RULE == TWO_LEVEL:
-        wanted = tl.div_rn(tl.div_rn(peak, zero + largest), zero + unit)
+        wanted = divide(divide(peak, zero + largest), zero + unit)
         stored = nearest(tl.minimum(wanted, 448.0), 0.015625, 3, False)
-        scale = tl.where(stored > 0, tl.div_rn(tl.div_rn(zero + 1, zero + unit), stored), 0.0)
+        scale = tl.where(stored > 0, divide(divide(zero + 1, zero + unit), stored), 0.0)
         inverse = stored * unit
     else:
         bits, limit = bits_of(peak), bits_of(zero + largest)
@@ -59,7 +71,7 @@ def scale_back(codes, scale, inverse, RULE: tl.constexpr, CAREFUL: tl.constexpr)
     if RULE != GIVEN:
         back = codes * inverse
     elif CAREFUL:
-        back = tl.div_rn(codes, tl.zeros_like(codes) + scale)
+        back = divide(codes, tl.zeros_like(codes) + scale)
     else:  # one Newton step turns the product into the quotient, at a third of a division's cost
         rough = codes * inverse
         back = tl.fma(tl.fma(-rough, scale, codes), inverse, rough)
