@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+HAS_A_GPU = torch.cuda.is_available() and isinstance(stand_in.load(), str)
+needs_a_gpu = pytest.mark.skipif(not HAS_A_GPU, reason="needs a real CUDA device")
 # For tests that switch it on in another process, from where they cannot skip.
 needs_stand_in = pytest.mark.skipif(isinstance(stand_in.load(), str), reason=str(stand_in.load()))
 needs_fsdp_on_cpu = pytest.mark.skipif(

@@ -143,6 +143,13 @@ def test_a_copy_to_the_host_holds_junk_until_it_is_waited_for(x):
     assert second.tolist() == [0, 1, 2, 3] and transfers() == before + 2
 
 
+def test_an_event_is_done_once_the_host_is_far_ahead(x):
+    copied, event = x.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+    for _ in range(1024):
+        x.add_(1)
+    assert event.query() and copied.tolist() == [0, 1, 2, 3]
+
+
 def test_a_process_of_its_own_runs_a_closure():
     size = 3
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from devices import needs_a_gpu
 
 import truetally as tt
 from truetally.distributed import c10d
@@ -10,10 +11,7 @@ from truetally.distributed.channel import Channel
 from truetally.distributed.host import host_channel
 from truetally.testing import collectives
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = [pytest.mark.gpu, needs_a_gpu]
 
 
 @pytest.mark.filterwarnings("ignore:gloo could not connect")

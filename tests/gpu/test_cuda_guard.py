@@ -1,14 +1,12 @@
-"""The guard on a real GPU: no sync in a step, and the same weights and findings."""
+"""The guard on CUDA: no sync in a step, and the same weights and findings."""
 
 import pytest
 import torch
+from devices import never_waiting
 
 from scorecard.guard import faults, healthy
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = pytest.mark.gpu
 
 
 class OnTheGpu:
@@ -24,11 +22,8 @@ class OnTheGpu:
         return tuple(part.pin_memory().cuda(non_blocking=True) for part in super().batch(step))
 
     def take_step(self):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with never_waiting():
             super().take_step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
-"""The Triton kernel and the watcher on a real GPU: right, repeatable, and never waiting."""
+"""Measuring and watching on CUDA: right, repeatable, and never waiting."""
 
 import math
-from contextlib import contextmanager
 
 import pytest
 import torch
+from devices import HAS_A_GPU, needs_a_gpu, never_waiting
 from numerics.samples import (
     TARGETS,
     assert_agree,
@@ -18,33 +18,22 @@ from torch import nn
 import truetally as tt
 from truetally.numerics import FORMATS, NVFP4, compare, measure, quantize, reference, watch
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = pytest.mark.gpu
 
 TENSORS = ("activation", "weight", "output", "gradient", "dgrad", "wgrad")
 
 
-@contextmanager
-def never_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 @pytest.mark.parametrize("target", ["e4m3", "mxfp8"])
 def test_awkward_tensors_match_the_reference(target):
-    for name, x in awkward(96, 1024).items():
+    for name, x in awkward(96 if HAS_A_GPU else 8, 1024).items():
         assert_matches_reference(x.cuda(), target, note=name)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=name_of)
 def test_each_target_matches_the_reference(target):
-    for name, x in awkward(256, 512).items():
-        if x.dtype is torch.float32 and x.shape == (256, 512):
+    shape = 256 if HAS_A_GPU else 32, 512  # on a GPU, enough for several programs
+    for name, x in awkward(*shape).items():
+        if x.dtype is torch.float32 and x.shape == shape:
             assert_matches_reference(x.cuda(), target, note=name)
             assert_matches_reference(x.cuda(), target, reference.scan, note=f"{name}, in torch")
             if target:
@@ -60,6 +49,7 @@ def test_ragged_squares_and_every_short_float_match_the_reference():
             assert_matches_reference(every_value(dtype).cuda(), format, scale=0.3)
 
 
+@needs_a_gpu
 @pytest.mark.parametrize("target", ["e4m3", "mxfp8"])
 def test_a_large_tensor_gives_the_same_bits_every_time(target):
     x = torch.randn(40_000, 1024, generator=torch.Generator().manual_seed(0))
@@ -71,6 +61,7 @@ def test_a_large_tensor_gives_the_same_bits_every_time(target):
     assert_agree(states.pop(), measure(x, target))
 
 
+@needs_a_gpu
 def test_counts_are_exact_beyond_32_bits():
     x = torch.full((2**32 + 4096,), 1e-4, dtype=torch.bfloat16, device="cuda")
     torch.cuda.reset_peak_memory_stats()
@@ -102,8 +93,8 @@ def train(device, steps, context=never_waiting, poisoned=None, **options):
 
 def test_watching_never_waits_and_agrees_with_the_cpu():
     options = {"tensors": TENSORS, "target": ["e4m3", "fp8_delayed_scaling", "nvfp4"]}
-    ours = train("cuda", 70, **options).flush(70)
-    theirs = train("cpu", 70, **options).flush(70)
+    steps = 70 if HAS_A_GPU else 6
+    ours, theirs = (train(device, steps, **options).flush(steps) for device in ("cuda", "cpu"))
     assert set(ours) == set(theirs)
     for key in ours:
         if key.endswith(("/count", "/amax", "/l2_norm", "/snr_db", "/scale_max")):

@@ -1,18 +1,16 @@
-"""The device paths on a real GPU: no sync while recording."""
+"""The device paths on CUDA: no sync while recording."""
 
 import math
 
 import pytest
 import torch
+from devices import needs_a_gpu, never_waiting, waiting
 from reduce import exact
 
 import truetally as tt
 from truetally.reduce import bodies
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = pytest.mark.gpu
 
 
 def record(tally, values, counts, mask):
@@ -40,17 +38,14 @@ def flushed(device):
     counts = torch.randint(0, 9, (100_000,), generator=generator)
     tensors = [tensor.to(device) for tensor in (values, counts, values < 1)]
     tally = tt.Tally(sinks=[], clock=lambda: 0.0, timeout=60)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         record(tally, *tensors)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     return tally.flush(1)
 
 
 def test_recording_never_waits_and_gives_the_hosts_figures():
     on_gpu, on_host = flushed("cuda"), flushed("cpu")
-    assert on_gpu.to_dict() == pytest.approx(on_host.to_dict(), rel=1e-12, nan_ok=True)
+    assert dict(on_gpu) == pytest.approx(dict(on_host), rel=1e-12, nan_ok=True)
     assert on_gpu["wide"] == on_host["wide"] > 2**64 and on_gpu["steps/discarded"] > 0
 
 
@@ -70,11 +65,13 @@ def to_gpu(data):
     return torch.as_tensor(data).cuda()
 
 
+@needs_a_gpu  # `reduce/test_bodies.py` does the same on the stand-in
 @pytest.mark.parametrize(("seed", "size"), list(enumerate([1, 7, 300, 2500, 20_000, 40_000] * 2)))
 def test_each_body_gives_the_exact_figures(body, seed, size):
     exact.run(seed, size, exact.directly(to_gpu))
 
 
+@needs_a_gpu
 @pytest.mark.parametrize(("seed", "size"), list(enumerate([1, 300, 20_000, 300])))
 def test_a_cuda_graphs_replays_give_the_exact_figures(body, seed, size):
     def make(tally, first):
@@ -94,6 +91,7 @@ def test_a_cuda_graphs_replays_give_the_exact_figures(body, seed, size):
     exact.run(seed, size, make)
 
 
+@needs_a_gpu
 def test_a_host_number_raises_at_the_capture():
     tally, x = tt.Tally(sinks=[]), torch.ones(2, device="cuda")
     tally.sum("n", 1)
@@ -103,6 +101,7 @@ def test_a_host_number_raises_at_the_capture():
             tally.sum("n", 1)
 
 
+@needs_a_gpu
 def test_a_large_call_is_two_launches_and_a_rerun_gives_the_same_bits(body):
     values = torch.randn(2**22, device="cuda")
     tallies = [tt.Tally(sinks=[]) for _ in range(2)]
@@ -116,21 +115,28 @@ def test_a_large_call_is_two_launches_and_a_rerun_gives_the_same_bits(body):
     assert tallies[0].flush(1) == tallies[1].flush(1)
 
 
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_a_compiled_step_with_a_loss_scaler_never_waits(mode):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backend": "aot_eager"},
+        pytest.param({"mode": "default"}, marks=needs_a_gpu),
+        pytest.param({"mode": "reduce-overhead"}, marks=needs_a_gpu),
+    ],
+    ids=str,
+)
+def test_a_compiled_step_with_a_loss_scaler_never_waits(options):
     model, tally = torch.nn.Linear(8, 1).cuda(), tt.Tally(sinks=[])
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     scaler, losses = torch.amp.GradScaler(), []
 
-    @torch.compile(fullgraph=True, mode=mode)
+    @torch.compile(fullgraph=True, **options)
     def forward(x):
         loss = model(x).square().mean()
         tally.loss("loss", loss, weight=len(x))
         return loss
 
-    try:
-        for step, x in enumerate(torch.randn(6, 4, 8, device="cuda")):
-            torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
+    for step, x in enumerate(torch.randn(6, 4, 8, device="cuda")):
+        with never_waiting() if step > 2 else waiting():
             optimizer.zero_grad()
             loss = forward(x)
             losses.append(loss.detach().clone())
@@ -139,8 +145,6 @@ def test_a_compiled_step_with_a_loss_scaler_never_waits(mode):
             tt.health.record_step(tally, optimizer, scaler=scaler)
             tt.speed.record_memory(tally)
             scaler.update()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     report = tally.flush(6)
     assert report["loss"] == pytest.approx(torch.stack(losses).double().mean().item(), rel=1e-12)
     assert report["skipped"] == 1 and math.isfinite(report["grad_norm"])

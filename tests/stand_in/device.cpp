@@ -170,7 +170,7 @@ struct Copy {
 };
 std::mutex queue_lock;
 auto& in_flight = *new std::deque<Copy>;  // never freed, as Python is gone by then
-int64_t arrived = 0;
+std::atomic<int64_t> arrived = 0, launches = 0;
 
 int64_t copies_sent() {
   std::lock_guard lock(queue_lock);
@@ -239,6 +239,7 @@ void apply_cudas_rules(const OperatorHandle& op, ArrayRef<IValue> given) {
 void run_on_host(const OperatorHandle& op, torch::jit::Stack* stack) {
   size_t count = op.schema().arguments().size(), first = stack->size() - count;
   apply_cudas_rules(op, ArrayRef<IValue>(*stack).slice(first));
+  ++launches;
   HostViews views;
   OptionalDeviceGuard place;
   auto go_to = [&](Device device) {
@@ -287,8 +288,11 @@ Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
 
 // Streams and events. All streams share one queue, and an event is a place in it.
 
+// CUDA lets the host run only about this many launches ahead.
+constexpr int64_t QUEUE_DEPTH = 1024;
+
 struct Mark {
-  int64_t copies;
+  int64_t copies, launches;
   bool was_asked;
 };
 thread_local StreamId current_stream[MOST_DEVICES];
@@ -329,17 +333,18 @@ struct Guard : impl::DeviceGuardImplInterface {
   void synchronizeDevice(DeviceIndex) const override { wait_for_device("synchronize"); }
 
   void record(void** event, const Stream&, DeviceIndex, EventFlag) const override {
-    destroyEvent(std::exchange(*event, new Mark{copies_sent(), false}), 0);
+    destroyEvent(std::exchange(*event, new Mark{copies_sent(), launches, false}), 0);
   }
   void destroyEvent(void* event, DeviceIndex) const noexcept override {
     delete static_cast<Mark*>(event);
   }
   void block(void*, const Stream&) const override {}
-  // Not yet, the first time, so that callers take both of their ways.
+  // A recent one is not done the first time, so that callers take both of their ways.
   bool queryEvent(void* event) const override {
     make_context();  // on the asking thread's device, whichever the event's is
     auto* mark = static_cast<Mark*>(event);
-    if (mark && !std::exchange(mark->was_asked, true) && mark->copies > arrived) return false;
+    bool is_recent = mark && mark->copies > arrived && launches - mark->launches < QUEUE_DEPTH;
+    if (is_recent && !std::exchange(mark->was_asked, true)) return false;
     if (mark) deliver(mark->copies);
     return true;
   }
