@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from devices import never_waiting, on_stand_in, waiting
+from devices import HAS_A_GPU, never_waiting, on_stand_in, waiting
 from torch.nn import functional
 
 pytestmark = pytest.mark.gpu
@@ -109,7 +109,7 @@ def every_case(folder):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("runs"))
-    return every_case(folder) if torch.cuda.is_available() else on_stand_in(every_case, folder)
+    return every_case(folder) if HAS_A_GPU else on_stand_in(every_case, folder)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
