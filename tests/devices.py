@@ -3,6 +3,7 @@
 import gc
 import threading
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import pytest
 import stand_in
@@ -10,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+HAS_A_GPU = torch.cuda.is_available() and isinstance(stand_in.load(), str)
+needs_a_gpu = pytest.mark.skipif(not HAS_A_GPU, reason="needs a real CUDA device")
 # For tests that switch it on in another process, from where they cannot skip.
 needs_stand_in = pytest.mark.skipif(isinstance(stand_in.load(), str), reason=str(stand_in.load()))
 needs_fsdp_on_cpu = pytest.mark.skipif(
@@ -89,33 +92,22 @@ def waiting():
     return _sync_debug_mode("default") if torch.cuda.is_available() else nullcontext()
 
 
-_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
-_SIZED_BY_DATA = {"nonzero", "masked_select", "unique", "bincount"}
-
-
-class Remote(torch.Tensor):
-    """Claims not to be on the CPU, and refuses to be read except through `.cpu()`, which counts."""
-
-    is_cpu = False
-    transfers = 0
-
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        name = getattr(function, "__name__", "")
-        assert name not in _READS | _SIZED_BY_DATA, f"{name} would wait for the device"
-        if name == "cpu":
-            Remote.transfers += 1
-            with torch._C.DisableTorchFunctionSubclass():
-                return args[0].as_subclass(torch.Tensor)
-        return super().__torch_function__(function, types, args, kwargs or {})
-
-
-def remote(data, dtype=None):
-    return torch.as_tensor(data, dtype=dtype).clone().as_subclass(Remote)
-
-
 def on_cpu(data, dtype=None):
     return torch.as_tensor(data, dtype=dtype).clone()
+
+
+def compiled_for(capability, kernel, arguments, options):
+    """Return the code that launching a Triton kernel would compile on a GPU of this capability."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    gpu = SimpleNamespace(
+        get_current_device=lambda: capability,  # by which Triton keeps what it has compiled
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    driver.set_active(gpu)
+    return kernel.warmup(*arguments, grid=(1,), **options).asm
 
 
 class Clock:
