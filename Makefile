@@ -46,6 +46,7 @@ bench: .venv/.installed-dev
 scorecard: .venv/.installed-dev
 	$(BIN)/python -m scorecard
 	$(BIN)/python -m scorecard.guard
+	$(BIN)/python -m scorecard.verdicts
 
 # Every check that needs a GPU, with whichever Python has a CUDA build of torch, and torchmetrics.
 gpu:

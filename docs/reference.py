@@ -20,6 +20,7 @@ MODULES = [
     "truetally.integrations.torchmetrics",
     "truetally.integrations.fairseq.metrics",
     "truetally.integrations.fairseq.meters",
+    "truetally.keys",
     "truetally.runlog",
     "truetally.recording",
     "truetally.states",

@@ -2,11 +2,13 @@
 
 import re
 
+from truetally.errors import without_secrets
+
 _LONGEST = 240
 _HIDDEN = "***"
 _SECRETS = re.compile(
-    # A URL's user and password, also where the line was cut short before their end.
-    r"(?<=://)(?:[^\s/:@]*:\S*(?=@)|[^\s/]*(?=@)|[^\s/:@]+:(?!\d*(?:[/\W]|$))\S+)"
+    # A URL's user and password, where the line was cut short before their end.
+    r"(?<=://)[^\s/:@]+:(?!\d*(?:[/\W]|$))\S+"
     # Any value in a query may be a signature, and `requests` prints queries without their host.
     r"|(?P<query>[?&#][\w.%-]+=)[^\s&'\"]+"
     r"|(?P<name>(?:(?<![a-z])(?:token|passw(?:or)?d|secret|signature)|(?:api|access|secret)[_-]?key)"
@@ -22,5 +24,6 @@ def redacted(line: str) -> str:
     >>> redacted("403 for https://ann:hunter2@host/data.bin?sig=abc&v=2")
     '403 for https://***@host/data.bin?sig=***&v=***'
     """
-    text = _SECRETS.sub(lambda m: (m["query"] or m["name"] or "") + _HIDDEN, line.strip()[:4096])
+    text = without_secrets(line.strip()[:4096])
+    text = _SECRETS.sub(lambda m: (m["query"] or m["name"] or "") + _HIDDEN, text)
     return text[:_LONGEST] + "..." * (len(text) > _LONGEST)
