@@ -3,7 +3,7 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
-from devices import never_waiting, on_cuda
+from devices import needs_stand_in, never_waiting, on_cuda
 from ranks import on_ranks
 
 import truetally as tt
@@ -23,6 +23,7 @@ class Gate:
 
 
 @pytest.mark.parametrize("in_two_levels", [False, True])
+@needs_stand_in
 def test_it_runs_beside_the_trainings_own_collectives(tmp_path, in_two_levels):
     def train(rank):
         if in_two_levels:
@@ -56,6 +57,7 @@ def test_one_ranks_background_flush_pairs_with_anothers_plain_one():
     assert on_ranks(2, flush) == [2, 2]
 
 
+@needs_stand_in
 def test_the_caller_reads_no_device_and_waits_only_when_the_queue_is_full():
     gate = Gate()
     tally = tt.Tally(sinks=[gate])
