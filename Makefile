@@ -16,17 +16,28 @@ QUICK := $(addprefix tests/recording/test_,values.py misuse.py steps.py windows.
 quick: lint
 	$(BIN)/pytest --quiet $(QUICK)
 
-# The versions that fine-tuning tools pin. Each set is laid over the development environment.
+# Other versions. Each set of trainers is laid over the development environment, and each torch
+# gets an environment of its own, of several gigabytes.
 TRAINERS := $(addprefix tests/integrations/test_,transformers.py transformers_cases.py \
 	transformers_ranks.py sft.py)
-OVERLAYS := $(patsubst tests/versions/%.txt,.venv/versions/%,$(wildcard tests/versions/trl-*.txt))
-versions: $(OVERLAYS)
-	@for overlay in $(OVERLAYS); do echo $$overlay; \
-		PYTHONPATH=$$PWD/$$overlay $(BIN)/pytest --quiet -p no:huggingface_hub $(TRAINERS) || exit; done
+CORE := tests/report tests/compatibility/test_stored_files.py tests/test_internals.py tests/loops \
+	$(addprefix tests/recording/test_,values.py steps.py windows.py restarts.py misuse.py \
+		evaluation.py layouts.py compilers.py compiled_numbers.py) \
+	$(addprefix tests/distributed/test_,ranks.py lockstep.py device_groups.py upstream_changes.py) \
+	$(addprefix tests/guarding/test_,guard.py copies.py) tests/numerics/test_watch.py \
+	tests/integrations/test_torchmetrics_exactness.py
+versions: $(patsubst tests/versions/%.txt,versions-%,$(wildcard tests/versions/*.txt))
 
-.venv/versions/trl-%: tests/versions/trl-%.txt | .venv/.installed-dev
-	rm -rf $@
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ -r $<
+versions-trl-%: .venv/.installed-dev
+	rm -rf .venv/$@
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/$@ -r tests/versions/trl-$*.txt
+	PYTHONPATH=$(CURDIR)/.venv/$@ $(BIN)/pytest --quiet -p no:huggingface_hub $(TRAINERS)
+
+versions-torch-%:
+	test -x .venv/$@/bin/python || $(PYTHON) -m venv .venv/$@
+	.venv/$@/bin/python -m pip install --quiet -r tests/versions/torch-$*.txt -e . cloudpickle \
+		hypothesis ml-dtypes psutil pytest pytest-timeout scikit-learn tensorboard torchmetrics
+	.venv/$@/bin/python -m pytest --quiet $(CORE) -k "not (at_import or accelerate or deepspeed)"
 
 reference: .venv/.installed-dev
 	$(BIN)/python docs/reference.py

@@ -5,4 +5,4 @@ from collections.abc import Callable
 
 def Hook() -> Callable[..., None]:
     """Load a stored hook as a builtin that does nothing, so the next save is free of truetally."""
-    return None.__init__  # type: ignore[misc]
+    return None.__init__  # type: ignore[misc,no-any-return]

@@ -150,9 +150,8 @@ class Matcher:
         relative = max(_TOLERANCE, _NARROW_TOLERANCE * batch.epsilon)
         if batch.is_fused and sums.rounded is not None:
             relative = max(relative, _FUSED_TOLERANCE)
-        allowed: float = relative * abs(sums.total) + max(_FLOOR, batch.epsilon) * sums.labels
-        allowed += _FLOOR * abs(batch.router_term) * (batch.items or sums.labels)
-        return allowed
+        allowed = relative * abs(sums.total) + max(_FLOOR, batch.epsilon) * sums.labels
+        return float(allowed + _FLOOR * abs(batch.router_term) * (batch.items or sums.labels))
 
     def _fitting_formulas(self, batch: Batch, sums: Any) -> Iterator[tuple[bool, bool]]:
         allowed = self._allowed(batch, sums)
