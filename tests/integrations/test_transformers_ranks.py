@@ -2,6 +2,8 @@
 
 import contextlib
 import warnings
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import sacrebleu
@@ -19,7 +21,7 @@ from integrations.tiny_models import (
 from integrations.trainer_ranks import in_world, told
 
 import truetally as tt
-from truetally.integrations.transformers import TallyMixin, TallyTrainer, attach
+from truetally.integrations.transformers import TallyMixin, TallyTrainer, attach, internals
 
 BATCH_SIZES = (1, 2, 3, 10)
 LLAMA, T5 = FAMILIES["llama"], FAMILIES["t5"]
@@ -220,6 +222,17 @@ def steps_that_gather(folder):
         yield step.__name__, outcomes
 
 
+def changed_accelerate(folder):
+    stock = make(transformers.Trainer, LLAMA, folder).evaluate()["eval_loss"]
+    for name in ("DataLoaderShard", "IterableDatasetShard", "BatchSamplerShard"):
+        rest = {key: value for key, value in vars(internals.data_loader).items() if key != name}
+        with (
+            told() as messages,
+            mock.patch.object(internals, "data_loader", SimpleNamespace(**rest)),
+        ):
+            yield name, (stock, make(TallyTrainer, LLAMA, folder).evaluate()["eval_loss"], messages)
+
+
 def dropped_samples(folder):
     options = {"per_device_eval_batch_size": 3, "dataloader_drop_last": True}
     with told() as messages:
@@ -243,7 +256,7 @@ def context_parallel(folder):
 def every_case(rank, folder):
     results = {}
     in_turn = families, resume, weights, generation, own_losses, others, last_batches
-    for cases in (*in_turn, steps_that_gather, dropped_samples):
+    for cases in (*in_turn, steps_that_gather, changed_accelerate, dropped_samples):
         results.update(cases(f"{folder}/{cases.__name__}"))
     return results | dict(context_parallel(folder))
 
@@ -387,6 +400,15 @@ def test_a_loss_that_parts_cannot_free_of_repeats_stays_the_trainers(ranks, name
         pytest.skip("one rank has no repeats")
     (stock_loss, stock, _), (loss, ours, (message,)) = ranks[0][name]
     assert (loss, ours) == (stock_loss, stock) and cause in message
+
+
+@pytest.mark.parametrize("name", ["DataLoaderShard", "IterableDatasetShard", "BatchSamplerShard"])
+def test_a_loader_that_accelerate_has_renamed_leaves_several_ranks_the_stock_loss(ranks, name):
+    stock, ours, messages = ranks[0][name]
+    if len(ranks) == 1:
+        assert close(ours, direct(LLAMA)) and not messages
+    else:
+        assert ours == stock and len(messages) == 1 and name in messages[0]
 
 
 def test_samples_that_the_loader_drops_are_counted_and_told_of(ranks):

@@ -63,6 +63,8 @@ class Steps:
         """Look at the trainer anew, as a training or an evaluation begins."""
         trainer, args, model = self._trainer, self._trainer.args, own_model(self._trainer)
         self._tally.lend_to(model)
+        if args.world_size > 1 and self._tally.world_size == 1:  # as under XLA
+            raise NotImplementedError("its ranks do not use torch.distributed")
         self._rank: int = args.process_index
         self._tensor_parallel, context_parallel = internals.parallel_sizes(trainer)
         self._replicas = self._tensor_parallel * context_parallel
@@ -271,7 +273,7 @@ class Steps:
     def _filled(self, batch: object) -> Filled | None:
         trainer = self._trainer
         shards = trainer.args.world_size // self._replicas
-        if shards == 1 or trainer.args.dataloader_drop_last:
+        if 1 in (shards, self._tally.world_size) or trainer.args.dataloader_drop_last:
             return None
         loader = self._evaluation[0] if self._evaluation else internals.training_loader(trainer)
         return batches.find_filled(loader, batch, shards)
