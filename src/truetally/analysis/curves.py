@@ -172,7 +172,9 @@ class Curves(Mapping[str, Curve]):
     @cached_property
     def reward(self) -> Curve | None:
         """The mean reward, if this is reinforcement learning."""
-        return self.in_training(Role.REWARD)
+        reward = self.in_training(Role.REWARD)
+        is_stray = reward and len(reward) == 1 and any(len(c) > 2 for c in self.training_losses)
+        return None if is_stray else reward
 
     @cached_property
     def is_pairwise(self) -> bool:

@@ -34,7 +34,7 @@ _NOTICE = re.compile(
 _CAUSES: dict[Cause, re.Pattern[str]] = {
     "out-of-memory": re.compile(
         r"out of memory|outofmemory|\boom\b|oom_kill|memoryerror|resource_?exhausted|bad_alloc"
-        r"|alloc_failed|can(?:no|')t allocate memory|memlimit|running low on memory"
+        r"|alloc_failed|can(?:no|')t alloc(?:ate memory|$)|memlimit|running low on memory"
     ),
     "failed-write": re.compile(
         r"no space left|quota exceeded|failed writing|write failed|unexpected pos \d"

@@ -58,6 +58,11 @@ def _better_keys(
     is_repeated = len(tested) > 1 and tested[0] < max(rows.at[-1] for rows in training)
     if is_repeated and not any(key.startswith("valid/") for key in keys):
         better = {key: "valid" + key[4:] for key in keys if key.startswith("test/")}
+    # Beside a policy's loss or a reward, "v_loss" is the value function's.
+    objectives = set(filter(names.is_objective, keys))
+    if objectives in ({"loss", "v_loss"}, {"t_loss", "v_loss"}):
+        initials = {"t_": "", "v_": "valid/"}
+        better |= {key: initials[key[:2]] + key[2:] for key in keys if key[:2] in initials}
     for prefix in _PREFIXES:
         alike = sorted(k for k in keys if k.startswith(prefix) and is_the_loss(k[len(prefix) :]))
         if prefix + "loss" in keys:

@@ -84,4 +84,6 @@ def _is_a_run(numbering: Numbering, log: Log, text: Text, file: Path, choice: Ch
     telling = sum(names.tells_of_training(name) or name in main.counters for name in main.keys)
     # A lone "loss" may be an insurer's.
     is_telling = telling >= min(2, len(main.keys)) or len(main.objectives) > len(main.losses)
+    if main.format is not TEXT and {"loss", "valid/loss"} <= set(main.keys.values()):
+        return True
     return survey.rows >= (5 if main.format is TEXT else 3) and is_telling

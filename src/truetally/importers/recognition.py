@@ -26,7 +26,7 @@ SPLIT = "\0split "
 _WORDS = r"loss|step|epoch|iter|val|test|acc|rew|ppl|perplex|score|cost|round|train|bleu|prec@"
 _WORDS += r"|f1|auc|mse|iou|batch|episod|update|return|xent|psnr|dice|\b(?:ep|itr?|dev)\W{1,3}\d"
 _TRAINING_BAR = re.compile(r"(?:train(?:ing)?(?: progress| steps)?|steps?)?:?", re.IGNORECASE)
-_QUOTED = re.compile(r""" {0,99}(?:[rf]?["']|#(?!#)|//|>>>|\+ )|.*\bprint\(""")
+_QUOTED = re.compile(r""" {0,99}(?:[rf]?["']|#(?!#)|//|>>>|\+ )|.*\bprint\(| {4,99}return \S+$""")
 _CLOSING = re.compile(r"finish|done|complet|\bend|took|sav|improve|best|load|resum", re.IGNORECASE)
 _LOOKS_BACK = re.compile(
     r"\b(?:best|sav(?:ed?|ing)|load(?:ed|ing)?)\b|resum|restor|improve", re.IGNORECASE
@@ -43,6 +43,7 @@ _A_LOSS = re.compile(
     r"(?:is |of |was |tensor\()?(?:\d*\.\d|nan|inf\b)",
     re.IGNORECASE,
 )
+_IN_A_PATH = re.compile(r"[\w.=-]{0,99}\.[a-z][a-z\d]{1,11}(?!\S)")  # a checkpoint's name
 _A_FIGURE = re.compile(r"\d|nan|inf", re.IGNORECASE)
 _LEADING = re.compile(r" *[\[(]?(\d{1,15})[\])]?[\s,|]")
 _ITEM = re.compile(rf"""(?:^ *|\{{)['"]([^'"]{{1,99}})['"]: (?=\S*[.n])({NUMBER})[,}}]?$""")
@@ -78,7 +79,9 @@ def accounts_for_its_line(record: Record) -> bool:
 def shows_a_loss(line: str) -> bool:
     """Say whether a line seems to give a loss, in whatever syntax."""
     found = _A_LOSS.finditer(line, 0, _LONGEST_TEXT)
-    return any(names.role(loss[1]).is_loss for loss in found) and not _QUOTED.match(plain(line))
+    loss = next((each for each in found if names.role(each[1]).is_loss), None)
+    is_in_a_path = loss and _IN_A_PATH.match(line, loss.end())
+    return bool(loss) and not is_in_a_path and not _QUOTED.match(plain(line))
 
 
 class Recogniser:

@@ -74,9 +74,8 @@ def select(records: Sequence[Records], main: Records, counter: str | None) -> Se
         if rows is not main and (rows.standing == "stray" or not _belongs(rows, main)):
             found.strays.append(rows)
             continue
-        is_alike = rows is main or (
-            marks & rows.columns.keys() and counter in (None, *rows.columns)
-        )
+        is_marked = marks & rows.columns.keys() or _only_lacks_the_loss(rows, main)
+        is_alike = rows is main or (is_marked and counter in (None, *rows.columns))
         if is_alike and rows.standing == main.standing == "remark":
             rows = replace(rows, standing="row")  # a word that every row has means nothing
         is_sure = rows.standing == "row" or counter is not None
@@ -84,6 +83,13 @@ def select(records: Sequence[Records], main: Records, counter: str | None) -> Se
             rows
         )
     return found
+
+
+def _only_lacks_the_loss(rows: Records, main: Records) -> bool:
+    """A script that is edited between the runs of one log may stop printing its training loss."""
+    is_text = rows.format is main.format is TEXT and rows.standing == "row" and bool(rows.counter)
+    lacks = main.keys.keys() - rows.keys.keys()
+    return is_text and bool(rows.losses) and len(rows) >= _RECURRENT and lacks == {*main.objectives}
 
 
 def _belongs(rows: Records, main: Records) -> bool:

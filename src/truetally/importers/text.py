@@ -11,7 +11,7 @@ from truetally import limits
 from truetally.errors import InputError
 from truetally.importers import notices, recognition, shapes
 from truetally.importers.failures import Failures
-from truetally.importers.formats import huggingface, lightning, loops, wandb
+from truetally.importers.formats import huggingface, lightning, long_tables, loops, wandb
 from truetally.importers.records import LINE, Collector, Log, Record, Records
 from truetally.importers.syntax import bars, documents, mappings, tables
 from truetally.runlog.lines import Block, Damage, is_chatter, numbered, plain
@@ -97,6 +97,9 @@ def _table(
     lines: Iterable[tuple[int, str]], header: tables.Header, damage: Damage, choice: Choice
 ) -> Text:
     columns, collector, count = header.columns, Collector(), 0
+    if long_tables.is_long(columns):
+        logs = long_tables.runs(tables.rows(lines, header, damage))
+        return Text(logs, sum(len(rows) for log in logs for rows in log.records), is_table=True)
     kind = recognition.marked(columns, loops.TABLE, in_table=True)
     kind = lightning.LIGHTNING if "step" in columns else kind
     for at, cells in tables.rows(lines, header, damage):

@@ -26,7 +26,7 @@ _SUMMARY = re.compile(r"(?<![a-z])best_|^run/")
 _IN = r"(.*[/_.])?"  # any words before
 _A_LOSS = (
     rf"(?!.*(?<![a-z])(min|max|std|var)_loss){_IN}loss(es)?\d*|[a-z]{{1,6}}loss"
-    rf"|(.*[/.])?loss_(?!scal|weight|mask|std|var|min|max|count|time|coef|factor|type|fn|every"
+    rf"|(.*[/.]|(avg|average|mean|total)_)?loss_(?!scal|weight|mask|std|var|min|max|count|time|coef|factor|type|fn|every"
     r"|interval|freq)[^/]+"
     r"|loss(es)?/(?!weight|nonfinite|finite|ppl|bits)[^/]+|loss[dg]"
 )

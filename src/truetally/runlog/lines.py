@@ -15,8 +15,11 @@ _BLOCK, _LARGEST_BLOCK = 1 << 16, 1 << 21
 _SHORT_ENOUGH = 8 << 20
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 # What torchrun, mpirun, srun and Ray put before a rank's output.
+# Other words in brackets, as in "[step 50]" and "[val 3]", are part of the row.
+_PROCESS = "rank|r|default|gpu|cuda|device|worker|node|host|proc|process|pid|task|trainer"
 _RANK = re.compile(
-    r"(?: {0,8}(?:\[[a-z]{0,8} ?\d{1,6}\]:?|\[\d+,\d+\]<std...>:|\d{1,6}: "
+    rf"(?: {{0,8}}(?:\[(?:{_PROCESS})? ?"
+    r"\d{1,6}\]:?|\[\d+,\d+\]<std...>:|\d{1,6}: "
     r"|\([^()]{0,99}pid=\d{1,9}[^()]{0,40}\)) ?){1,3}"
 )
 _PROGRESS_BAR = re.compile(r"\d%\||\d(?:it/s|s/it)[],]")

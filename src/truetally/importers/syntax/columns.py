@@ -75,4 +75,15 @@ def under_headers(records: Sequence[Records]) -> Iterator[Records]:
             text = next(iter(headers[int(index)].columns)).removeprefix(_HEADER)
             ways = (separator.split(text) for separator in _SEPARATORS)
             if titles := next((way for way in ways if len(way) == width(rows)), None):
-                yield titled(rows.where(above == index), [*map(names.spelled, titles)])
+                yield titled(rows.where(above == index), _named(titles))
+
+
+def _named(titles: Sequence[str]) -> list[str]:
+    """The Trainer and fastai follow the two losses with scores, which are all validation's."""
+    spelled = [names.spelled(title) for title in titles]
+    if spelled[1:3] not in (["training_loss", "validation_loss"], ["train_loss", "valid_loss"]):
+        return spelled
+    is_all_held_out = not any(names.split_of(name)[0] for name in spelled[3:])
+    return [
+        names.under("valid", n) if is_all_held_out and names.is_measure(n) else n for n in spelled
+    ]

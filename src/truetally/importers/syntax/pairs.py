@@ -41,6 +41,8 @@ _SHARED_NAME = [
         rf"(?P<b>{_A_SPLIT})[:= ]+(?P<y>{NUMBER})",
     )
 ]
+# "losses: box 1.5, cls 0.5, total 2.0"
+_TOTAL_OF_LOSSES = re.compile(r"(?i)(\bloss(?:es)?: ?[(\[]?[a-z][^|\])]{0,200}?\btotal)(?=[:= ]+\d)")
 _GLUED = re.compile(r"\b((?i:epoch|step|iter|iteration|batch))(?=\d+(?![\w.-]))")
 _SPLIT = re.compile(rf"(?<![\w./-])({_A_SPLIT})(?![\w./-])", re.IGNORECASE)
 _LEVEL = re.compile(r".*\b(?:INFO|DEBUG|WARNING|NOTICE|I\d{4})\b[ -]*")
@@ -95,6 +97,7 @@ def pairs(text: str) -> Row:
     text = _AT_A_STEP.sub(r"\1:", text) + "".join(f" | {m[2]}" for m in _AT_A_STEP.finditer(text))
     for pattern in _SHARED_NAME if "train" in text.lower() else ():
         text = pattern.sub(r"| \g<a> \g<name>: \g<x> | \g<b> \g<name>: \g<y> |", text)
+    text = _TOTAL_OF_LOSSES.sub(r"\1_loss", text)
     row: Row = {}
     split = latest = None  # that of the line, and that of the latest name
     end, measured = 0, False
@@ -137,7 +140,7 @@ def _add_counter(row: Row, name: str, pair: re.Match[str]) -> None:
 @lru_cache(maxsize=4096)
 def _name(printed: str) -> tuple[str, str | None]:
     """Return a name, or "" for prose, and the split that it tells of."""
-    printed = _HYPHEN.sub(r"\1 ", _FILLER.sub("", _LEVEL.sub("", printed)))
+    printed = _HYPHEN.sub(r"\1 ", _FILLER.sub("", _LEVEL.sub("", printed))).replace(" so far", "")
     words = [names.spelled(word.rstrip(".")) for word in printed.split()]
     is_said = words[-1:] in (["is"], ["was"]) or words[-2:] == ["loss", "value"]
     if is_said or (words[-1:] == ["(EMA)"] and words[0] in names.SPLITS):

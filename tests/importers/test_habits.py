@@ -1,0 +1,74 @@
+"""Habits of home-made scripts that could be read wrongly without a word."""
+
+import pytest
+
+import truetally as tt
+from truetally.cli import main
+from truetally.runlog import read_all
+
+
+def curve(run, key):
+    return [(report.step, report[key]) for report in run if key in report]
+
+
+def test_a_counter_in_brackets_is_no_ranks_prefix(read):
+    lines = (f"[rank0]: [step {n}0] loss={6 / n}\n[val {n}] acc=0.{n}" for n in (1, 2, 3))
+    run = read(*lines)
+    assert curve(run, "loss") == [(10, 6), (20, 3), (30, 2)]
+    assert curve(run, "valid/acc") == [(10, 0.1), (20, 0.2), (30, 0.3)]
+
+
+@pytest.mark.parametrize("stray", ["        return 10", "reward: 10.0"])
+def test_one_stray_reward_does_not_excuse_a_diverging_loss(read, tmp_path, capsys, stray):
+    losses = [2 / n for n in range(1, 31)] + [1.5**n for n in range(30)]
+    read(stray, *(f"Step {n}, avg loss so far is {x}" for n, x in enumerate(losses, 1)))
+    assert main(["check", str(tmp_path / "log")]) == 1
+    assert "divergence" in capsys.readouterr().out
+
+
+def test_a_later_run_without_its_training_loss_is_a_run_of_its_own(read):
+    first = [f"Iter: {n}0 | Train Loss: {6 / n} | Dev Loss: {9 / n}" for n in (1, 2, 3)]
+    run = read(*first, *(f"Iter: {n}0 | Dev Loss: {12 / n}" for n in (1, 2, 3, 4)))
+    assert (run.source.runs, curve(run, "loss"), len(run)) == (2, [], 4)
+
+
+def test_the_scores_in_the_trainers_table_are_validations(read):
+    header = "Epoch\tTraining Loss\tValidation Loss\tAccuracy"
+    run = read("Loading.", *["..."] * 20, header, "1\t2.5\t2.75\t0.5", "2\t1.5\t1.75\t0.75")
+    assert curve(run, "valid/accuracy") == [(1, 0.5), (2, 0.75)]
+
+
+def test_the_total_in_a_list_of_losses_is_the_loss(read):
+    run = read(*(f"[Batch {n}/9] [Losses: box 1.0, cls 0.5, total {6 / n}]" for n in (1, 2, 3)))
+    assert curve(run, "loss") == [(1, 6), (2, 3), (3, 2)]
+
+
+def test_a_mean_of_a_named_loss_is_a_loss(read):
+    run = read(*(f"Epoch: 000{n} avg_loss_target: {6 / n}" for n in (1, 2, 3)))
+    assert curve(run, "avg_loss_target") == [(1, 6), (2, 3), (3, 2)]
+
+
+@pytest.mark.parametrize(
+    ("other", "key"),
+    [("loss", "valid/loss"), ("t_loss", "valid/loss"), ("pi_loss", "v_loss"), ("reward", "v_loss")],
+)
+def test_v_loss_is_validations_unless_a_policy_is_trained(read, other, key):
+    run = read(*(f"epoch {n} {other} {6 / n} v_loss {9 / n}" for n in (1, 2, 3)))
+    assert curve(run, key) == [(1, 9), (2, 4.5), (3, 3)]
+
+
+def test_a_loss_in_a_checkpoints_name_is_not_an_unused_line(read):
+    rows = (f"step {n} loss {6 / n}" for n in (1, 2, 3))
+    assert read(*rows, "Save model: out/net-Epoch-3-Loss-0.47.pt").unused is None
+
+
+def test_a_history_of_one_epoch_is_read(read):
+    with pytest.warns(tt.TallyWarning, match="numbered from 1"):
+        assert dict(read("loss,val_loss", "0.5,0.75")[0]) == {"loss": 0.5, "valid/loss": 0.75}
+
+
+def test_a_table_with_a_row_for_each_figure_keeps_its_runs_apart(read, tmp_path):
+    rows = (f"{run},loss,{n},{x / n}" for n in (1, 2) for run, x in (("a", 4), ("b", 8)))
+    read("Run,metric,step,value", *rows)
+    found = {run.source.name: curve(run, "loss") for run in read_all(tmp_path / "log")}
+    assert found == {"a": [(1, 4), (2, 2)], "b": [(1, 8), (2, 4)]}
