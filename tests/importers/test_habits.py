@@ -72,3 +72,19 @@ def test_a_table_with_a_row_for_each_figure_keeps_its_runs_apart(read, tmp_path)
     read("Run,metric,step,value", *rows)
     found = {run.source.name: curve(run, "loss") for run in read_all(tmp_path / "log")}
     assert found == {"a": [(1, 4), (2, 2)], "b": [(1, 8), (2, 4)]}
+
+
+def test_a_later_run_that_spells_its_loss_otherwise_is_a_run_of_its_own(read):
+    folds = [f"[Fold 1 Ep {n}] tr_loss={12 / n}" for n in (1, 2, 3, 4)]
+    run = read(*folds, *(f"[Ep {n}/3] loss={6 / n}" for n in (1, 2, 3)))
+    assert (run.source.runs, curve(run, "loss")) == (2, [(1, 6), (2, 3), (3, 2)])
+
+
+def test_parts_that_are_printed_above_each_row_are_of_that_row(read):
+    run = read(*(f"box loss is {3 / n}\nstep {n}, loss is {6 / n}" for n in (1, 2, 3)))
+    assert curve(run, "box_loss") == [(1, 3), (2, 1.5), (3, 1)]
+
+
+def test_a_tables_percentages_are_figures(read):
+    run = read("Epoch, Loss, Acc, Val_Acc, Top5", "0, 2.5, 10.5%, 9.25%, 50%", "1, 2, 20%, 19%, 60%")
+    assert curve(run, "valid/acc") == [(0, 9.25), (1, 19)]

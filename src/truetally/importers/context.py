@@ -13,7 +13,7 @@ from truetally.keys import Role
 
 
 def corrected(records: list[Records]) -> list[Records]:
-    records = regrouped(_under_headings(regrouped(_under_splits(records))))
+    records = regrouped(_under_headings(regrouped(_above_rows(regrouped(_under_splits(records))))))
     by_format: dict[Format, list[Records]] = {}
     for rows in regrouped(_with_nulls(records)):
         by_format.setdefault(rows.format, []).append(rows)
@@ -41,6 +41,20 @@ def _under_splits(records: list[Records]) -> Iterator[Records]:
                 yield rows.where(is_under).of_split(name.removeprefix(SPLIT))
                 is_left &= ~is_under
         yield rows.where(is_left)
+
+
+def _above_rows(records: list[Records]) -> Iterator[Records]:
+    """Training's figures that come right above each row, from the first on, are of that row."""
+    texts = [r for r in records if r.format is TEXT and r.measures and not r.is_held_out]
+    row = max((rows for rows in texts if rows.counters), key=len, default=None)
+    for rows in records:
+        if row and rows in texts and not rows.counters and len(rows) > 1:
+            above = rows.where(slice(len(row)))
+            if np.array_equal(above.at // LINE + 1, row.at // LINE):
+                counters = {name: row[name] for name in row.columns if names.counter(name)}
+                yield above.plus(counters, whole=True)
+                rows = rows.where(slice(len(row), None)).as_stray()
+        yield rows
 
 
 def _under_headings(records: list[Records]) -> Iterator[Records]:

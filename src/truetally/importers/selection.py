@@ -1,5 +1,6 @@
 """Decides which of a log's records are its training rows, and which belong beside them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -26,10 +27,14 @@ class Selection:
 def main_rows(records: Sequence[Records], choice: Choice) -> Records | None:
     """Return the commonest kind of row that has a loss, all else being equal."""
     most = max((len(rows) for rows in records if rows.objectives), default=0)
+    # The rows above the first heading have no epoch, and are of one kind with the rest even so.
+    alike: Counter[object] = Counter()
+    for rows in (rows for rows in records if rows.counter and rows.standing == "row"):
+        alike[_kind(rows)] += len(rows)
 
     def merit(rows: Records) -> tuple[int, ...]:
         is_known = not rows.format.is_general
-        is_recurrent = is_known or len(rows) >= _RECURRENT
+        is_recurrent = is_known or max(len(rows), alike[_kind(rows)]) >= _RECURRENT
         is_common = _COMMON * len(rows) >= most
         return (
             rows.named(choice.step) is not None,
@@ -58,6 +63,10 @@ def main_rows(records: Sequence[Records], choice: Choice) -> Records | None:
     return max(filter(is_possible, possible), key=merit, default=None)
 
 
+def _kind(rows: Records) -> object:
+    return rows.format, rows.standing, frozenset(rows.keys) - {rows.epoch}
+
+
 def select(records: Sequence[Records], main: Records, counter: str | None) -> Selection:
     """A row with another counter, or with its loss under another name, is not training's."""
     found = Selection(main, [], [], [])
@@ -74,7 +83,7 @@ def select(records: Sequence[Records], main: Records, counter: str | None) -> Se
         if rows is not main and (rows.standing == "stray" or not _belongs(rows, main)):
             found.strays.append(rows)
             continue
-        is_marked = marks & rows.columns.keys() or _only_lacks_the_loss(rows, main)
+        is_marked = marks & rows.columns.keys() or _is_another_run(rows, main)
         is_alike = rows is main or (is_marked and counter in (None, *rows.columns))
         if is_alike and rows.standing == main.standing == "remark":
             rows = replace(rows, standing="row")  # a word that every row has means nothing
@@ -85,11 +94,15 @@ def select(records: Sequence[Records], main: Records, counter: str | None) -> Se
     return found
 
 
-def _only_lacks_the_loss(rows: Records, main: Records) -> bool:
-    """A script that is edited between the runs of one log may stop printing its training loss."""
-    is_text = rows.format is main.format is TEXT and rows.standing == "row" and bool(rows.counter)
-    lacks = main.keys.keys() - rows.keys.keys()
-    return is_text and bool(rows.losses) and len(rows) >= _RECURRENT and lacks == {*main.objectives}
+def _is_another_run(rows: Records, main: Records) -> bool:
+    """Another run in the log may spell its training loss otherwise, or not print it at all."""
+    if not (rows.format is main.format is TEXT and rows.standing == "row" and rows.counters):
+        return False
+    if len(rows) < _RECURRENT or not rows.losses:
+        return False
+    is_apart = rows.at[0] > main.at[-1] or rows.at[-1] < main.at[0]
+    is_respelled = {rows.keys[n] for n in rows.objectives} & {main.keys[n] for n in main.objectives}
+    return bool(is_apart and is_respelled) or main.keys.keys() - rows.keys == {*main.objectives}
 
 
 def _belongs(rows: Records, main: Records) -> bool:

@@ -53,7 +53,7 @@ class Header:
 
     def fits(self, line: str) -> bool:
         """Say whether a line is a row under this header."""
-        cells = _cells(line, self.delimiter)
+        cells = [cell.removesuffix("%") for cell in _cells(line, self.delimiter)]
         if _misfit(cells, self.columns):
             return False
         is_number = {
@@ -152,6 +152,7 @@ class _Notation:
         if cell.isdigit():
             self._unmarked.add(name)
         cell = _SPACED.sub("", narrow(cell).replace("\N{MINUS SIGN}", "-"))
+        cell = cell.removesuffix("%").rstrip()
         if grouped := _GROUPED.fullmatch(cell):
             if self._is_thousands(name, cell, grouped[1]):
                 return number(cell.replace(grouped[1], ""))
