@@ -88,3 +88,13 @@ def test_parts_that_are_printed_above_each_row_are_of_that_row(read):
 def test_a_tables_percentages_are_figures(read):
     run = read("Epoch, Loss, Acc, Val_Acc, Top5", "0, 2.5, 10.5%, 9.25%, 50%", "1, 2, 20%, 19%, 60%")
     assert curve(run, "valid/acc") == [(0, 9.25), (1, 19)]
+
+
+def test_the_size_of_a_split_is_no_epoch(read):
+    rows = (f"epoch {n} loss {6 / n}" for n in (1, 2, 3))
+    assert curve(read(*rows, "Test: 47 images", "Test acc: 0.5"), "test/acc") == [(3, 0.5)]
+
+
+def test_a_tables_row_with_a_spoiled_epoch_is_counted_and_not_placed(read):
+    run = read("epoch,loss", "n/a,2.5", "2,1.5", "3,1.25", "4,1.0")
+    assert ([r.step for r in run], run.unused.line) == ([2, 3, 4], 2)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from truetally.importers import names
-from truetally.importers.formats.loops import BARS, JSON, PROGRESS, TEXT
+from truetally.importers.formats.loops import BARS, JSON, PROGRESS, TABLE, TEXT
 from truetally.importers.names import FINISHED
 from truetally.importers.records import Records
 from truetally.importers.text import Choice
@@ -109,6 +109,8 @@ def _belongs(rows: Records, main: Records) -> bool:
     """Leave out the lines that only look like rows beside a run's own."""
     if main.format.is_explicit or rows.format.is_explicit:
         return rows.format is main.format
+    if rows.format is TABLE:  # a row whose counter is spoiled has no place
+        return bool(rows.counters) or not (main.counters and rows.objectives)
     if rows.format is TEXT:
         return not main.format.is_alone
     if rows.format is JSON and not rows.counters and rows.format is not main.format:

@@ -69,8 +69,8 @@ class Layouts:
         return len(self._kinds)
 
     def __getitem__(self, index: int) -> str:
-        start = self._starts[index]
-        return self._data[start : start + self._lengths[index]].decode()
+        start = self._starts.item(index)
+        return self._data[start : start + self._lengths.item(index)].decode()
 
     def groups(self) -> Iterator[tuple[Ints, Bytes | None]]:
         """Yield the indices of the lines of each layout, and if they are many, their bytes."""
@@ -97,9 +97,12 @@ def by_shape(lines: Layouts) -> Iterator[Lines]:
             part = indices[row : row + 1], np.array([printed])
             parts.setdefault(_shape(line), []).append(part)
     for shape, own in parts.items():
-        indices, numbers = map(np.concatenate, zip(*own, strict=True))
-        order = indices.argsort(kind="stable") if own[1:] else slice(None)
-        yield Lines(shape, indices[order], numbers[order])
+        indices, numbers = own[0]
+        if own[1:]:
+            indices, numbers = map(np.concatenate, zip(*own, strict=True))
+            order = indices.argsort(kind="stable")
+            indices, numbers = indices[order], numbers[order]
+        yield Lines(shape, indices, numbers)
 
 
 def _shape(line: str) -> str:

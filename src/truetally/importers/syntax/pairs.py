@@ -43,6 +43,7 @@ _SHARED_NAME = [
 ]
 # "losses: box 1.5, cls 0.5, total 2.0"
 _TOTAL_OF_LOSSES = re.compile(r"(?i)(\bloss(?:es)?: ?[(\[]?[a-z][^|\])]{0,200}?\btotal)(?=[:= ]+\d)")
+_THINGS = re.compile(r" [a-z]{1,20}[^s\W]s\b(?![ :=]{0,9}\d)")  # as in "Test: 47 images"
 _GLUED = re.compile(r"\b((?i:epoch|step|iter|iteration|batch))(?=\d+(?![\w.-]))")
 _SPLIT = re.compile(rf"(?<![\w./-])({_A_SPLIT})(?![\w./-])", re.IGNORECASE)
 _LEVEL = re.compile(r".*\b(?:INFO|DEBUG|WARNING|NOTICE|I\d{4})\b[ -]*")
@@ -112,7 +113,8 @@ def pairs(text: str) -> Row:
                 continue
             # As in "Train 3" and "Test: [10/50]".
             named, name = names.SPLITS[name], "batch" if pair["total"] else "epoch"
-            name = "" if type(value) is not int else "epoch" if pair["batch"] else name
+            is_count = type(value) is int and not _THINGS.match(text, end)
+            name = "" if not is_count else "epoch" if pair["batch"] else name
             split = latest = named
         if names.counter(name) and pair["unit"]:  # the time of a step
             continue
