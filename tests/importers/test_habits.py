@@ -86,7 +86,9 @@ def test_parts_that_are_printed_above_each_row_are_of_that_row(read):
 
 
 def test_a_tables_percentages_are_figures(read):
-    run = read("Epoch, Loss, Acc, Val_Acc, Top5", "0, 2.5, 10.5%, 9.25%, 50%", "1, 2, 20%, 19%, 60%")
+    run = read(
+        "Epoch, Loss, Acc, Val_Acc, Top5", "0, 2.5, 10.5%, 9.25%, 50%", "1, 2, 20%, 19%, 60%"
+    )
     assert curve(run, "valid/acc") == [(0, 9.25), (1, 19)]
 
 
@@ -98,3 +100,17 @@ def test_the_size_of_a_split_is_no_epoch(read):
 def test_a_tables_row_with_a_spoiled_epoch_is_counted_and_not_placed(read):
     run = read("epoch,loss", "n/a,2.5", "2,1.5", "3,1.25", "4,1.0")
     assert ([r.step for r in run], run.unused.line) == ([2, 3, 4], 2)
+
+
+@pytest.mark.parametrize("between", [",", ", ", " ", "\t"])
+def test_two_columns_without_names_are_read_once_the_user_says_so(read, between):
+    rows = [f"{n}0{between}{6 / n}" for n in (1, 2, 3)]
+    with pytest.raises(tt.InputError, match="say --loss value"):
+        read(*rows)
+    assert curve(read(*rows, loss="value"), "loss") == [(10, 6), (20, 3), (30, 2)]
+
+
+def test_a_table_of_rewards_and_frames_is_read(read):
+    rows = (f"{n / 2},{n}000,0.{n}" for n in (1, 2, 3))
+    run = read("episode_reward,frame,value", *rows, step="frame")
+    assert curve(run, "episode_reward") == [(1000, 0.5), (2000, 1), (3000, 1.5)]

@@ -102,7 +102,8 @@ def _is_another_run(rows: Records, main: Records) -> bool:
         return False
     is_apart = rows.at[0] > main.at[-1] or rows.at[-1] < main.at[0]
     is_respelled = {rows.keys[n] for n in rows.objectives} & {main.keys[n] for n in main.objectives}
-    return bool(is_apart and is_respelled) or main.keys.keys() - rows.keys == {*main.objectives}
+    is_unprinted = rows.keys.keys() == main.keys.keys() - main.objectives
+    return bool(is_apart and (is_respelled or is_unprinted))
 
 
 def _belongs(rows: Records, main: Records) -> bool:

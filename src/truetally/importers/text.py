@@ -60,9 +60,14 @@ def read_text(first: Block, rest: Iterator[Block], damage: Damage, choice: Choic
         blocks = list(blocks)
         if log := _document("".join(_cleaned(block.text) for block in blocks), damage):
             return Text([log], sum(map(len, log.records)))
-    elif found := tables.find_header(
-        list(islice(numbered([first]), 1000)), (choice.step, choice.loss)
-    ):
+    elif header := tables.unnamed(top := list(islice(numbered([first]), 1000))):
+        if choice.loss != "value":
+            raise InputError(
+                f"{damage.file} has two columns without names. If they are a step and a loss, "
+                'say --loss value (loss="value" in Python)'
+            )
+        return _table(numbered(blocks), header, damage, choice)
+    elif found := tables.find_header(top, (choice.step, choice.loss)):
         lines = ((at, line) for at, line in numbered(blocks) if at > found[0])
         return _table(lines, found[1], damage, choice)
     return read_lines(blocks, damage, choice)

@@ -19,7 +19,7 @@ def is_long(columns: Sequence[str]) -> bool:
 
 
 def runs(rows: Iterable[tuple[int, Cells]]) -> list[Log]:
-    """Return each run's figures in the order of their steps. Of two for a step, the later counts."""
+    """Return each run's figures in the order of steps. Of two for a step, the later counts."""
     found: dict[tuple[str, ...], dict[float, Row]] = defaultdict(lambda: defaultdict(dict))
     for _, row in rows:
         cells = {names.spelled(column).lower(): cell for column, cell in row.items()}

@@ -42,7 +42,9 @@ _SHARED_NAME = [
     )
 ]
 # "losses: box 1.5, cls 0.5, total 2.0"
-_TOTAL_OF_LOSSES = re.compile(r"(?i)(\bloss(?:es)?: ?[(\[]?[a-z][^|\])]{0,200}?\btotal)(?=[:= ]+\d)")
+_TOTAL_OF_LOSSES = re.compile(
+    r"(?i)(\bloss(?:es)?: ?[(\[]?[a-z][^|\])]{0,200}?\btotal)(?=[:= ]+\d)"
+)
 _THINGS = re.compile(r" [a-z]{1,20}[^s\W]s\b(?![ :=]{0,9}\d)")  # as in "Test: 47 images"
 _GLUED = re.compile(r"\b((?i:epoch|step|iter|iteration|batch))(?=\d+(?![\w.-]))")
 _SPLIT = re.compile(rf"(?<![\w./-])({_A_SPLIT})(?![\w./-])", re.IGNORECASE)

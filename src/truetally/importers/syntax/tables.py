@@ -20,6 +20,8 @@ _DECIMALS = re.compile(r"[-+]?\d+([.,])\d{2,}")
 _SPACED = re.compile(r"(?<=\d)[' \u202f](?=\d{3}(?!\d))")
 _RETYPED_EXPORT = re.compile(r"^(.{1,999})   (.+?)(?: (Min|Max))?$")  # of Weights & Biases
 _BLANKS = frozenset({"", "-", "na", "n/a", "#n/a", "null", "none", "no log"})
+_UNNAMED = re.compile(r"\d{1,15}([,;\t] ?| {1,9})([^\s,;]{1,40})")
+_FEWEST_UNNAMED = 3
 _LONG_NUMBER = 10
 # Further down, a line with "step" between commas is more likely a traceback than a header.
 _LAST_HEADER_LINE = 20
@@ -83,6 +85,16 @@ def find_header(
         if header and any(fit) and 2 * sum(fit) >= len(fit) and not is_title:
             return at, header
     return None
+
+
+def unnamed(head: Sequence[tuple[int, str]]) -> Header | None:
+    """Return a header for lines that hold nothing but a count and a figure."""
+    found = [_UNNAMED.fullmatch(line.strip()) for _, line in head if line.strip()]
+    pairs = [each for each in found if each and number(each[2]) is not None]
+    is_whole = len(pairs) >= max(_FEWEST_UNNAMED, len(found) - 1) and found[0] is not None
+    if not is_whole or all(pair[2].isdigit() for pair in pairs):
+        return None
+    return Header(pairs[0][1].strip(" ") or " ", ["step", "value"])
 
 
 def rows(
