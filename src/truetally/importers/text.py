@@ -11,7 +11,7 @@ from truetally import limits
 from truetally.errors import InputError
 from truetally.importers import notices, recognition, shapes
 from truetally.importers.failures import Failures
-from truetally.importers.formats import huggingface, lightning, loops, wandb
+from truetally.importers.formats import huggingface, lightning, long_tables, loops, wandb
 from truetally.importers.records import LINE, Collector, Log, Record, Records
 from truetally.importers.syntax import bars, documents, mappings, tables
 from truetally.runlog.lines import Block, Damage, is_chatter, numbered, plain
@@ -60,9 +60,14 @@ def read_text(first: Block, rest: Iterator[Block], damage: Damage, choice: Choic
         blocks = list(blocks)
         if log := _document("".join(_cleaned(block.text) for block in blocks), damage):
             return Text([log], sum(map(len, log.records)))
-    elif found := tables.find_header(
-        list(islice(numbered([first]), 1000)), (choice.step, choice.loss)
-    ):
+    elif header := tables.unnamed(top := list(islice(numbered([first]), 1000))):
+        if choice.loss != "value":
+            raise InputError(
+                f"{damage.file} has two columns without names. If they are a step and a loss, "
+                'say --loss value (loss="value" in Python)'
+            )
+        return _table(numbered(blocks), header, damage, choice)
+    elif found := tables.find_header(top, (choice.step, choice.loss)):
         lines = ((at, line) for at, line in numbered(blocks) if at > found[0])
         return _table(lines, found[1], damage, choice)
     return read_lines(blocks, damage, choice)
@@ -97,6 +102,9 @@ def _table(
     lines: Iterable[tuple[int, str]], header: tables.Header, damage: Damage, choice: Choice
 ) -> Text:
     columns, collector, count = header.columns, Collector(), 0
+    if long_tables.is_long(columns):
+        logs = long_tables.runs(tables.rows(lines, header, damage))
+        return Text(logs, sum(len(rows) for log in logs for rows in log.records), is_table=True)
     kind = recognition.marked(columns, loops.TABLE, in_table=True)
     kind = lightning.LIGHTNING if "step" in columns else kind
     for at, cells in tables.rows(lines, header, damage):
