@@ -137,4 +137,7 @@ def test_each_figure_stays_as_it_was_and_one_warning_says_so(ranks, name):
     (_, stock), (_, ours), messages = ranks[0][name]
     for theirs, row in zip(stock, ours, strict=True):
         assert {key: row[key] for key in theirs} == pytest.approx(theirs, rel=0, abs=0, nan_ok=True)
+    if name == "sentence-transformers":  # which drops the last batch on several ranks
+        assert "left out 1 of 5 samples" in messages[-1]
+        messages = messages[:-1]
     assert len(messages) == 1 and "stays the Trainer's own" in messages[0], messages
