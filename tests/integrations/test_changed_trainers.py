@@ -111,6 +111,7 @@ def test_each_private_name_costs_only_what_needs_it(tmp_path, monkeypatch, name)
     with told() as messages:
         stock, ours = build(), attach(build())
         ours.compute_objective = transformers.trainer.default_compute_objective  # as a search does
+        assert ours.compute_objective({"eval_loss": 2.0}) == 2
         assert tiny_trl.trained(ours) == tiny_trl.trained(stock)
     assert len(messages) == 1 and name.path in messages[0]
     assert close(ours.evaluate()["eval_loss"], LLAMA.direct_loss(ours.model, LLAMA.data()))

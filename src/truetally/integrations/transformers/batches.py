@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from truetally.integrations.transformers import internals
-from truetally.integrations.transformers.objectives import IGNORED
 from truetally.integrations.transformers.scalars import count_true
 from truetally.recording import Tally
 from truetally.speed import token_mask
+from truetally.states.elementwise import IGNORED
 
 
 class Padding(NamedTuple):

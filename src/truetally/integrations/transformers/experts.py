@@ -1,7 +1,7 @@
 """A mixture of experts: its router's term, and how its tokens are spread over the experts."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from truetally.integrations.transformers.batches import Padding, real_part
+from truetally.integrations.transformers.scalars import Number, kept
 from truetally.recording import Tally
 from truetally.states import ExpertLoad
 
@@ -34,18 +35,20 @@ class Router:
         self._layers: list[Any] = (
             [] if compiled else [m for m in experts if hasattr(m, "num_experts")]
         )
+        if len({layer.num_experts for layer in self._layers}) > 1:
+            self._layers = []
         self._choices: dict[int, Tensor] = {}
         self._tokens: Tensor | None = None  # by layer and expert
         self._waiting: list[tuple[list[Tensor], Tensor]] = []  # batches' choices and masks
         self._waiting_values = 0
         self._mask: object = None
-        self._aux_loss: Tensor | None = None
+        self._aux_loss: Number | None = None
         self._has_run = False
 
     def __bool__(self) -> bool:
         return bool(self.coefficient or self._layers)
 
-    def term(self) -> Tensor | float:
+    def term(self) -> Number:
         """Return what the model added to its loss in the latest batch."""
         return 0.0 if self._aux_loss is None else self.coefficient * self._aux_loss
 
@@ -53,23 +56,29 @@ class Router:
     def watching(self, model: Module) -> Iterator[None]:
         """Watch one batch."""
         self._choices, self._aux_loss, self._has_run = {}, None, False
-        with ExitStack() as hooks:
-            hooks.enter_context(model.register_forward_hook(self._after, with_kwargs=True))
+        hooks = [model.register_forward_hook(self._after, with_kwargs=True)]
+        try:
             for index, layer in enumerate(self._layers):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(self._routed, index)))
+                hooks.append(layer.register_forward_pre_hook(partial(self._routed, index)))
             yield
+        finally:
+            for hook in hooks:
+                hook.remove()
 
     def record(self, tally: Tally, padding: Padding | None, with_aux_loss: bool) -> None:
         """Record the batch that was watched. Padding is routed too, and does not count."""
         if with_aux_loss and self._aux_loss is not None and (padding is None or padding.real):
             tally.mean("aux_loss", self._aux_loss)
         choices, mask, self._choices = list(self._choices.values()), self._mask, {}
-        sizes = {layer.num_experts for layer in self._layers}
-        if len({c.shape for c in choices}) != 1 or len(sizes) != 1 or not isinstance(mask, Tensor):
+        if len({c.shape for c in choices}) != 1 or not isinstance(mask, Tensor):
             return
-        if len(choices) != len(self._layers) or mask.numel() != len(choices[0]) or tally.is_paused:
+        if (
+            len(choices) != len(self._layers)
+            or mask.numel() != choices[0].shape[0]
+            or tally.is_paused
+        ):
             return
-        self._waiting.append((choices, real_part(mask, padding).reshape(-1, 1) != 0))
+        self._waiting.append((choices, real_part(mask, padding)))
         self._waiting_values += len(choices) * choices[0].numel()
         if self._waiting_values >= _UNCOUNTED:
             self._count()
@@ -88,7 +97,8 @@ class Router:
         if not waiting:
             return
         choices, masks = zip(*waiting, strict=True)
-        mask, experts = torch.cat(masks), self._layers[0].num_experts
+        mask = torch.cat([part.reshape(-1, 1) for part in masks]) != 0
+        experts = self._layers[0].num_experts
         layers = zip(*choices, strict=True)
         chosen = torch.stack([torch.cat(layer).to(mask.device, torch.int64) for layer in layers])
         if self._tokens is None:
@@ -113,4 +123,4 @@ class Router:
             self._mask = torch.ones_like(ids)
         aux_loss = outputs.get("aux_loss") if isinstance(outputs, Mapping) else None
         if isinstance(aux_loss, Tensor) and aux_loss.numel() == 1:
-            self._aux_loss = aux_loss.detach()
+            self._aux_loss = kept(aux_loss)

@@ -1,8 +1,8 @@
 """One batch's forward pass, and the sums of its labels' losses, taken while its logits exist."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 
 from truetally.integrations.transformers import trl_names
 from truetally.integrations.transformers.objectives import (
-    IGNORED,
     NEXT_TOKEN,
     CrossEntropy,
     Inputs,
@@ -86,15 +85,17 @@ class Forward:
         self._hidden: Tensor | None = None
         self._has_run = False
 
-    @contextmanager
-    def watching(self, with_hidden: bool) -> Iterator[None]:
-        """Watch the forward passes of this block."""
+    def run(self, with_hidden: bool) -> Any:
+        """Return what the call returns, having watched it."""
         model = self._setting.model
-        with ExitStack() as hooks:
-            hooks.enter_context(self._call.model.register_forward_hook(self, with_kwargs=True))
+        hooks = [self._call.model.register_forward_hook(self, with_kwargs=True)]
+        try:
             if with_hidden and isinstance(model, PreTrainedModel) and model.base_model is not model:
-                hooks.enter_context(model.base_model.register_forward_hook(self._keep_hidden))
-            yield
+                hooks.append(model.base_model.register_forward_hook(self._keep_hidden))
+            return self._call.run()
+        finally:
+            for hook in hooks:
+                hook.remove()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, model: Module, args: object, kwargs: dict[str, Any], outputs: Any) -> None:
@@ -109,7 +110,7 @@ class Forward:
                 self.model_loss = kept(loss)
             self.is_fused = logits is None
             if logits is not None:
-                self._take(Scores(logits.detach(), logits.shape[-1]))
+                self._take(Scores(logits, logits.shape[-1]))
             elif (given := trl_names.token_losses(outputs)) is not None:
                 self.positions, self.is_fused = given[0].shape, False
                 self.sums[NEXT_TOKEN] = self._sum(*given, None)
@@ -137,8 +138,8 @@ class Forward:
         narrow = self.dtype if self.dtype.itemsize < 4 else self._setting.autocast
         for objective in self._objectives:
             if self._counts_only and isinstance(objective, CrossEntropy):
-                if (targets := objective.targets(self._inputs, self.positions)) is not None:
-                    self.sums[objective] = Sums(count_true(targets != IGNORED))
+                if (count := objective.count(self._inputs, self.positions)) is not None:
+                    self.sums[objective] = Sums(count)
                 continue
             with torch.no_grad():
                 found = objective.losses(scores, self._inputs, self._setting.smoothing)

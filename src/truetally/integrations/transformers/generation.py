@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from truetally import text
-from truetally.integrations.transformers.objectives import IGNORED
 from truetally.recording import Tally
 from truetally.states import State
+from truetally.states.elementwise import IGNORED
 
 Scorer = Callable[[list[str], list[str]], State]
 TextMetrics = str | Iterable[str] | Mapping[str, Scorer]

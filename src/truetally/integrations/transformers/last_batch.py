@@ -17,7 +17,7 @@ from truetally.integrations._random_state import RandomState
 from truetally.integrations.transformers import batches
 from truetally.integrations.transformers.batches import ALL_REPEATS, Padding
 from truetally.integrations.transformers.losses import Losses
-from truetally.integrations.transformers.objectives import IGNORED
+from truetally.states.elementwise import IGNORED
 
 _FAILED = "the step fails on a part of the last batch, which would have left the repeats out"
 _GATHERED = "it is a mean over all ranks' rows, and the last batch's repeats are among them"

@@ -98,8 +98,7 @@ class Losses:
         if isinstance(labels, Tensor) and matcher.objectives and not setting.data_parallel:
             is_spared = matcher.takes_models_loss(call)
             forward = Forward(call, setting, matcher.objectives, counts_only=is_spared)
-            with forward.watching(with_hidden=not matcher.has_logits):
-                result = call.run()
+            result = forward.run(with_hidden=not matcher.has_logits)
             matcher.has_logits = not forward.is_fused
             if forward.has_repeats:
                 self._tally.sum(logs.UNSPLIT, 1)

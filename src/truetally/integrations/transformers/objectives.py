@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-IGNORED = -100
+from truetally.integrations.transformers.scalars import Number, count_true
+from truetally.states.elementwise import IGNORED
+
 # These bound the float32 copies of a direct calculation. A CPU's are to stay in its cache.
 _LOGITS_AT_ONCE, _LOGITS_AT_ONCE_ON_CPU = 1 << 24, 1 << 20
 
@@ -44,17 +46,32 @@ class CrossEntropy:
 
     def targets(self, inputs: Inputs, positions: torch.Size) -> Tensor | None:
         """Return what each position is to predict, or `None` if the labels do not fit."""
+        if (found := self._aligned(inputs, positions)) is None:
+            return None
+        labels, shift, prompt = found
+        if shift or prompt:
+            labels = functional.pad(labels, (prompt - shift, shift), value=IGNORED)
+        return labels.reshape(positions)
+
+    def count(self, inputs: Inputs, positions: torch.Size) -> Number | None:
+        """Return how many of those have a label."""
+        if (found := self._aligned(inputs, positions)) is None:
+            return None
+        labels, shift, prompt = found
+        return count_true(labels[..., 0 if prompt else shift :].ne(IGNORED))
+
+    def _aligned(self, inputs: Inputs, positions: torch.Size) -> tuple[Tensor, int, int] | None:
+        """Return the labels, how far they have yet to be shifted, and the positions before them."""
         is_given = self.shifted and isinstance(inputs.get("shift_labels"), Tensor)
         labels: Tensor = inputs["shift_labels" if is_given else "labels"]
         if labels.is_floating_point() or (self.shifted and labels.ndim < 2):
             return None
-        shift = int(self.shifted and not is_given)
         # Prompt tuning puts positions without labels in front, and the last predicts the first.
-        is_longer = len(positions) == labels.ndim == 2 and positions[1] > labels.shape[1]
-        prompt = positions[1] - labels.shape[1] if is_longer else 0
-        if shift or prompt:
-            labels = functional.pad(labels, (prompt - shift, shift), value=IGNORED)
-        return labels.reshape(positions) if labels.numel() == positions.numel() else None
+        shape = labels.shape
+        is_longer = len(positions) == len(shape) == 2 and positions[1] > shape[1]
+        fits = positions[0] == shape[0] if is_longer else positions.numel() == shape.numel()
+        prompt = positions[1] - shape[1] if is_longer else 0
+        return (labels, int(self.shifted and not is_given), prompt) if fits else None
 
     def losses(
         self, scores: Scores, inputs: Inputs, smoothing: float

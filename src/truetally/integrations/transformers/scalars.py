@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,9 @@ def kept(number: Number) -> Number:
 
 
 def count_true(flags: Tensor) -> Number:
-    """Count on the device that holds the flags."""
+    """Count the elements that are not 0, on the device that holds them."""
+    if flags.is_cpu and not flags.is_floating_point():
+        return int(np.count_nonzero(flags.numpy()))  # amid a step, a fraction of an operator's cost
     count = torch.count_nonzero(flags)
     return count.item() if count.is_cpu else count
 

@@ -273,7 +273,7 @@ class Steps:
     def _filled(self, batch: object) -> Filled | None:
         trainer = self._trainer
         shards = trainer.args.world_size // self._replicas
-        if 1 in (shards, self._tally.world_size) or trainer.args.dataloader_drop_last:
+        if shards == 1 or self._tally.world_size == 1 or trainer.args.dataloader_drop_last:
             return None
         loader = self._evaluation[0] if self._evaluation else internals.training_loader(trainer)
         return batches.find_filled(loader, batch, shards)

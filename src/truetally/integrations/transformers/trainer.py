@@ -75,11 +75,19 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
             raise AttributeError("the tally exists once the trainer's __init__ has returned")
         return self._truetally.tally
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        observer = self._truetally if name == "compute_objective" else None
-        if observer and value is not None and value is internals.DEFAULT_OBJECTIVE.get():
-            value = partial(observer.without_our_keys, value)
-        super().__setattr__(name, value)
+    @property
+    def compute_objective(self) -> Any:
+        """A search's objective. The default one does not see truetally's keys."""
+        if "compute_objective" not in vars(self):
+            return super().compute_objective
+        objective, observer = vars(self)["compute_objective"], self._truetally
+        if observer and objective is not None and objective is internals.DEFAULT_OBJECTIVE.get():
+            return partial(observer.without_our_keys, objective)
+        return objective
+
+    @compute_objective.setter
+    def compute_objective(self, objective: Any) -> None:
+        vars(self)["compute_objective"] = objective
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         return _hand_over(self, Observer.train, super().train, *args, **kwargs)

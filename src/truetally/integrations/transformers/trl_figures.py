@@ -18,9 +18,10 @@ from truetally.integrations.transformers import trl_names
 from truetally.integrations.transformers.audit import Audit, Figure
 from truetally.integrations.transformers.batches import ALL_REPEATS, Padding
 from truetally.integrations.transformers.logs import UNSPLIT, UNWEIGHED
-from truetally.integrations.transformers.objectives import IGNORED, Scores
+from truetally.integrations.transformers.objectives import Scores
 from truetally.integrations.transformers.trl_names import Locals, Method
 from truetally.states import Undefined
+from truetally.states.elementwise import IGNORED
 
 Listener = Callable[[str, float, FrameType], None]
 
