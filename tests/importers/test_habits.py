@@ -114,3 +114,45 @@ def test_a_table_of_rewards_and_frames_is_read(read):
     rows = (f"{n / 2},{n}000,0.{n}" for n in (1, 2, 3))
     run = read("episode_reward,frame,value", *rows, step="frame")
     assert curve(run, "episode_reward") == [(1000, 0.5), (2000, 1), (3000, 1.5)]
+
+
+@pytest.mark.parametrize("later", [[], [(10, 2.75), (20, 1.75)]])
+def test_a_seeded_run_that_repeats_only_the_first_loss_is_a_new_run(read, later):
+    rows = [(0, 6.5), (10, 2.5), (20, 1.5), (30, 1.25), (40, 1.0), (0, 6.5), *later]
+    run = read(*(f"step {step} loss {loss}" for step, loss in rows))
+    assert (run.source.runs, curve(run, "loss")) == (2, rows[5:])
+
+
+def test_many_resumes_without_a_failure_may_be_several_jobs(read):
+    def lines(*between):
+        for job in range(5):
+            yield from (f"step {6 * job + n} loss {job + 9 / n}" for n in range(1, 11))
+            yield from between
+
+    with pytest.warns(UserWarning, match="goes back 4 times.*several jobs"):
+        read(*lines())
+    assert len(read(*lines("slurmstepd: error: Detected 1 oom_kill event")).restarts) == 4
+
+
+def test_an_epochs_line_that_repeats_a_batchs_loss_adds_no_row(read):
+    losses, lines = [12 / n for n in range(1, 13)], []
+    for index, loss in enumerate(losses):
+        lines += [f"loss: {loss}", *[f"Epoch: {index // 4 + 1} Loss: {loss}"] * (index % 4 == 0)]
+    with pytest.warns(UserWarning, match="numbered from 1"):
+        run = read(*lines)
+    assert curve(run, "loss") == list(enumerate(losses, 1))
+    assert not curve(run, "epoch/loss")
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "has not fallen yet"), (0.1, "No problems")])
+def test_a_short_log_is_clean_only_if_its_loss_fell(read, tmp_path, capsys, slope, verdict):
+    read(*(f"step {n} loss {2.5 - slope * n + n % 3 / 100}" for n in range(1, 15)))
+    assert main(["check", str(tmp_path / "log")]) == 0
+    assert verdict in capsys.readouterr().out
+
+
+def test_a_printed_list_for_each_key_is_a_history(read):
+    with pytest.warns(UserWarning, match="numbered from 1"):
+        run = read("val_loss:[3.5, 2.75, 2.25]", "loss = [2.5, 1.5, 1.25]")
+    assert [value for _, value in curve(run, "loss")] == [2.5, 1.5, 1.25]
+    assert [value for _, value in curve(run, "valid/loss")] == [3.5, 2.75, 2.25]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from truetally.analysis.checks.coverage import main_curve
+from truetally.analysis.checks.learning import is_yet_to_fall
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import SEVERITIES, Finding, counted
 from truetally.analysis.redaction import redacted
@@ -26,6 +27,9 @@ def verdict(curves: Curves, findings: Sequence[Finding]) -> str:
     if len(leading.finite) < _FEWEST_VALUES:
         values = counted(len(leading.finite), "reward value" if curves.reward else "loss value")
         return f"No alarms, but too short to judge ({values})"
+    if curves.reward is None and is_yet_to_fall(curves, leading.finite):
+        values = counted(len(leading.finite), "value")
+        return f"No alarms, but the loss has not fallen yet ({values})"
     if curves.run.unused:
         return f"{CLEAN} in what was read"
     return CLEAN + " so far" * ("unfinished" in kinds)

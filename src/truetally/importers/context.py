@@ -1,6 +1,7 @@
 """Gives a row what only the lines above it say, and then has each format correct its records."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,12 +9,13 @@ from truetally.importers import names
 from truetally.importers.formats.loops import BARS, HEADING, TEXT
 from truetally.importers.names import NULL
 from truetally.importers.recognition import SPLIT
-from truetally.importers.records import LINE, Format, Records, merged, regrouped
+from truetally.importers.records import LINE, Format, Records, latest, merged, regrouped
 from truetally.keys import Role
 
 
 def corrected(records: list[Records]) -> list[Records]:
-    records = regrouped(_under_headings(regrouped(_above_rows(regrouped(_under_splits(records))))))
+    for stage in (_under_splits, _without_repeats, _above_rows, _under_headings):
+        records = regrouped(stage(records))
     by_format: dict[Format, list[Records]] = {}
     for rows in regrouped(_with_nulls(records)):
         by_format.setdefault(rows.format, []).append(rows)
@@ -41,6 +43,18 @@ def _under_splits(records: list[Records]) -> Iterator[Records]:
                 yield rows.where(is_under).of_split(name.removeprefix(SPLIT))
                 is_left &= ~is_under
         yield rows.where(is_left)
+
+
+def _without_repeats(records: list[Records]) -> Iterator[Records]:
+    """An epoch's line that only repeats the loss of the batch above it is no row of its own."""
+    texts = [r for r in records if r.format is TEXT and r.objectives and not r.counter]
+    batches = max((rows for rows in texts if not rows.epoch), key=len, default=None)
+    for rows in records:
+        if batches and rows.epoch and rows in texts and len(batches) > len(rows) > 1:
+            above = {n: latest(batches.at, batches.get(n), rows.at) for n in rows.objectives}
+            rows = rows.without(*(n for n in above if np.array_equal(above[n], rows[n])))
+            rows = rows if rows.measures else replace(rows, format=HEADING)
+        yield rows
 
 
 def _above_rows(records: list[Records]) -> Iterator[Records]:

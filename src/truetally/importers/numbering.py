@@ -13,7 +13,7 @@ from truetally.errors import InputError
 from truetally.importers.names import AT_STEP, BATCH, LEADING, PLANNED, RANK, TOTAL
 from truetally.importers.notices import Plan
 from truetally.importers.records import LINE, Floats, Ints, Records, as_steps, latest, merged
-from truetally.importers.selection import Selection, select
+from truetally.importers.selection import Selection, select, with_first_rows
 
 _HOW_TO_CHOOSE = "name it with --step KEY or step="
 
@@ -81,6 +81,8 @@ class Numbering:
         self._is_per_epoch = survey.starts_each_epoch or (is_batch and not survey.carries)
         self._is_per_epoch &= not main.format.is_explicit or main.format.is_general
         self.unit = self._unit()
+        if self.unit == "row":
+            self.selection = with_first_rows(self.selection)
 
     def _unit(self) -> str:
         main, survey = self._main, self.survey

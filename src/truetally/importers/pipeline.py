@@ -21,6 +21,7 @@ from truetally.runlog.run import Attempt
 _OWN_STEPS = ("step", "global_step", "num_updates", "iteration")
 _ROWS_AMONG_CODE = 20
 _MANY_STEPS = 10
+_MANY_RESUMES = 4
 
 
 def check_step(file: Path, name: str, step: str | None) -> None:
@@ -51,6 +52,11 @@ def runs_of(log: Log, text: Text, file: Path, choice: Choice) -> tuple[str, list
     numbered = numbering.numbered(log.notices.plans)
     selection = keyed(numbered, lambda doubt: None if choice.loss else warn(f"{file}{doubt}"))
     timeline = Timeline(selection, log.notices.errors)
+    if (count := timeline.unexplained_resumes(log.notices.errors)) >= _MANY_RESUMES:
+        warn(
+            f"{file}: the step goes back {count:,} times with no failure before it. These are read "
+            "as resumes, but if several jobs wrote to this file, their rows are mixed"
+        )
     found = list(attempts(timeline, replace(log, records=records), main.format, numbering.unit))
     return (main.format.name, found) if found else None
 

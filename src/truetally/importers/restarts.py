@@ -38,7 +38,9 @@ def processes(steps: Floats, losses: Floats, ranks: Floats, after_failure: Flags
     ):
         if recent and step < recent[-1]:
             # A seeded run repeats its figures too, which is the likelier just after a failure.
-            if twins[index] >= found.starts[-1] and (has_copies or not after_failure[index]):
+            start = found.starts[-1]
+            is_copy = twins[index] >= start and (has_copies or not after_failure[index])
+            if is_copy and not _is_seeded(steps, twins, start, index):
                 found.copies[index], found.odd[index], has_copies = True, False, True
                 continue
             if rank >= 0 and by_rank.get(rank, step) <= step and not after_failure[index]:
@@ -55,6 +57,13 @@ def processes(steps: Floats, losses: Floats, ranks: Floats, after_failure: Flags
             recent = [*recent[-2:], step]
         by_rank[rank] = step
     return found
+
+
+def _is_seeded(steps: Floats, twins: Ints, start: int, index: int) -> bool:
+    """Say whether a row repeats its process's first, and no more. A rank would repeat the rest."""
+    if steps[index] != steps[start] or (twins[start + 1 : index + 2] >= start).sum() > 1:
+        return False
+    return not (steps[index + 1 : index + 2] > steps[index - 1]).any()
 
 
 def _odd(steps: Floats) -> Flags:

@@ -63,6 +63,13 @@ def main_rows(records: Sequence[Records], choice: Choice) -> Records | None:
     return max(filter(is_possible, possible), key=merit, default=None)
 
 
+def with_first_rows(selection: Selection) -> Selection:
+    """Add to training's rows those that lack only an epoch, as they are above its first line."""
+    first = [rows for rows in selection.others if _kind(rows) == _kind(selection.main)]
+    others = [rows for rows in selection.others if rows not in first]
+    return replace(selection, training=[*first, *selection.training], others=others)
+
+
 def _kind(rows: Records) -> object:
     return rows.format, rows.standing, frozenset(rows.keys) - {rows.epoch}
 

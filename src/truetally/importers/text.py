@@ -60,6 +60,10 @@ def read_text(first: Block, rest: Iterator[Block], damage: Damage, choice: Choic
         blocks = list(blocks)
         if log := _document("".join(_cleaned(block.text) for block in blocks), damage):
             return Text([log], sum(map(len, log.records)))
+    elif documents.of_lists(head):
+        blocks = list(blocks)
+        if log := _document(documents.of_lists("".join(block.text for block in blocks)), damage):
+            return Text([log], sum(map(len, log.records)))
     elif header := tables.unnamed(top := list(islice(numbered([first]), 1000))):
         if choice.loss != "value":
             raise InputError(

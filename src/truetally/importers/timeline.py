@@ -49,6 +49,13 @@ class Timeline:
         others = [part for rows in selection.others for part in self._placed(rows)]
         self.spans = list(self._spans(training, others))
 
+    def unexplained_resumes(self, errors: Sequence[Failure]) -> int:
+        """Return the most times that one run's steps go back after a process that did not fail."""
+        failed = self._starts.searchsorted([error.line * LINE for error in errors])
+        unexplained = set(np.delete(self._starts, failed[failed < len(self._starts)]).tolist())
+        counts = (sum(at in unexplained for at, _ in span.rewinds) for span in self.spans)
+        return max(counts, default=0)
+
     def _in_order(self, training: list[Records], errors: Sequence[Failure]) -> list[Records]:
         """Find the processes, and return the training rows that count."""
         self.dropped += [

@@ -127,8 +127,17 @@ def _without_a_rate(curves: Curves, loss: Curve) -> Finding | None:
 
 def _is_whole_and_long(curves: Curves, loss: Curve) -> bool:
     """Say whether a log shows training from its start, and for long enough to expect a fall."""
-    if loss.steps[0] > _EARLY * loss.steps[-1]:
-        return False
+    return bool(loss.steps[0] <= _EARLY * loss.steps[-1]) and _is_long(curves, loss)
+
+
+def is_yet_to_fall(curves: Curves, loss: Curve) -> bool:
+    """Say whether a loss has not fallen, in a log that is too short to call it stuck."""
+    part = max(1, len(loss) // 3)
+    begin, end = loss.values[:part].mean(), loss.values[-part:].mean()
+    return bool(begin - end < _NO_CHANGE * abs(end)) and not _is_long(curves, loss)
+
+
+def _is_long(curves: Curves, loss: Curve) -> bool:
     if curves.run.source.step_unit == "epoch":
         return len(loss) >= _FEWEST_EPOCHS
     return len(loss) >= _FEWEST_VALUES and loss.steps[-1] >= _FEWEST_STEPS

@@ -9,6 +9,8 @@ from truetally.runlog.lines import Damage
 
 START = re.compile(r"\s*(?:\[\s*\{|\{\s*\n|\{[^\n]*[\[{,]\s*\n)")
 
+_NAMED_LIST = re.compile(r"\s*([A-Za-z][\w /]{0,40}?) ?[:=] ?(?=\[[-\d])")
+
 _DECODER = json.JSONDecoder()
 _MOST_FAULTS = 1000  # finding the line of one takes a pass over the text
 
@@ -20,6 +22,23 @@ def is_followed_by_text(head: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return bool(rest) and not START.match(rest)
+
+
+def of_lists(text: str) -> str:
+    """Return as JSON a text whose lines are like `loss: [2.5, 1.5]`, each with a name of its own.
+
+    Any other text gives "".
+    """
+    lists: dict[str, str] = {}
+    for line in filter(str.strip, text.split("\n")):
+        if not (named := _NAMED_LIST.match(line)) or named[1] in lists:
+            return ""
+        lists[named[1]] = line[named.end() :].replace("nan", "NaN").replace("inf", "Infinity")
+    return (
+        "{" + ",\n".join(f'"{name}": {values}' for name, values in lists.items()) + "}"
+        if lists
+        else ""
+    )
 
 
 def objects(text: str, damage: Damage) -> Iterator[tuple[int, dict[str, Any]]]:
