@@ -3,6 +3,7 @@
 import pytest
 
 import truetally as tt
+from truetally.analysis import check
 from truetally.cli import main
 from truetally.runlog import read_all
 
@@ -156,3 +157,66 @@ def test_a_printed_list_for_each_key_is_a_history(read):
         run = read("val_loss:[3.5, 2.75, 2.25]", "loss = [2.5, 1.5, 1.25]")
     assert [value for _, value in curve(run, "loss")] == [2.5, 1.5, 1.25]
     assert [value for _, value in curve(run, "valid/loss")] == [3.5, 2.75, 2.25]
+
+
+def raised(exception):
+    return ["Traceback (most recent call last):", '  File "fit.py", line 3, in <module>', exception]
+
+
+@pytest.mark.parametrize(
+    ("between", "exception", "told"),
+    [
+        (2, "RuntimeError: CUDA out of memory.", "ran out of memory"),
+        (150, "KeyError: 'label'", "raised an exception"),
+        (2, "KeyError: 'label'", "was interrupted"),
+        (150, "BrokenPipeError: [Errno 32] Broken pipe", "was interrupted"),
+    ],
+)
+def test_a_ctrl_c_does_not_hide_the_next_launchs_failure(read, between, exception, told):
+    run = read(*raised("KeyboardInterrupt"), *["Loading."] * between, *raised(exception))
+    (finding,) = check(run)
+    assert told in finding.message
+
+
+def test_a_few_losses_before_a_failure_are_read_or_counted(read):
+    stop = raised("KeyboardInterrupt")
+    run = read("Epoch: 0; 0 / 90", "Loss: 2.5", "Epoch: 0; 30 / 90", "Loss: 1.5", *stop)
+    assert curve(run, "loss") == [(0, 2.5), (30, 1.5)]
+    run = read("Loading.", "Loss: 2.5", "Loss: 1.5", *stop)
+    assert (len(run), run.unused.count, run.unused.line) == (0, 2, 2)
+
+
+def test_rows_without_counters_are_parted_where_training_is_announced(read, tmp_path):
+    runs = [[scale / n for n in range(1, 6)] for scale in (60, 120, 180)]
+    banner = "INFO - ***** Running training *****"
+    with pytest.warns(Warning, match="numbered from 1"):
+        read(*(line for run in runs for line in (banner, *(f"train loss: {x}" for x in run))))
+    with pytest.warns(Warning, match="numbered from 1"):
+        found = read_all(tmp_path / "log")
+    assert [curve(run, "loss") for run in found] == [list(enumerate(run, 1)) for run in runs]
+
+
+@pytest.mark.parametrize(
+    ("steps", "unit", "expected"),
+    [([50, 20, 35, 10], "epoch", [1, 2, 3, 4]), ([50, 70, 105, 115], "step", [50, 70, 105, 115])],
+)
+def test_an_episodes_length_is_no_counter(read, steps, unit, expected):
+    run = read("Episode,Reward,Steps", *(f"{n},{n / 2},{s}" for n, s in enumerate(steps, 1)))
+    assert (run.source.step_unit, [report.step for report in run]) == (unit, expected)
+
+
+def test_an_exceptions_arguments_are_no_figures(read):
+    ignored = "Exception socket.error: error(32, 'Broken pipe') in <function close> ignored"
+    run = read(ignored, *(f"step {n} loss {6 / n}" for n in (1, 2, 3)), ignored)
+    assert [(report.step, list(report)) for report in run] == [(n, ["loss"]) for n in (1, 2, 3)]
+
+
+def test_an_epoch_and_a_batch_in_brackets_may_precede_any_name_of_the_loss(read):
+    rows = [(1, 5000, 3.5), (1, 10000, 2.5), (2, 5000, 1.5)]
+    run = read(*(f"[{epoch},{batch:5}] Train loss: {x}" for epoch, batch, x in rows))
+    assert curve(run, "loss") == [(5000, 3.5), (10000, 2.5), (15000, 1.5)]
+
+
+def test_a_trainers_state_with_only_its_summary_is_refused_for_that(read):
+    with pytest.raises(tt.InputError, match=r"closing averages.*logging_steps"):
+        read('{"log_history": [{"step": 40, "train_loss": 1.5, "train_runtime": 8.0}]}')

@@ -50,7 +50,8 @@ def without_rows(log: Log) -> Attempt:
         (plan.steps for plan in reversed(log.notices.plans) if plan.unit == "step"), None
     )
     errors = _at_their_steps(log.notices.errors, Span(0), log.records, planned)
-    return Attempt(name=log.name, planned_steps=planned, errors=errors, unused=log.notices.unread)
+    unused = together(log.notices.unread, _counted([rows for rows in log.records if rows.losses]))
+    return Attempt(name=log.name, planned_steps=planned, errors=errors, unused=unused)
 
 
 def _planned(span: Span, beside: Sequence[Records]) -> int | None:
@@ -113,7 +114,10 @@ def _unused(timeline: Timeline) -> Unused | None:
         return None
     columns = (item for span in timeline.spans for item in span.reports.columns.items())
     used = np.concatenate([[], *(c.values for key, c in columns if names.role(key).is_loss)])
-    lost = [rows for rows in lost if not _is_repetition(rows, used)]
+    return _counted([rows for rows in lost if not _is_repetition(rows, used)])
+
+
+def _counted(lost: Sequence[Records]) -> Unused | None:
     if not lost:
         return None
     first = min(lost, key=lambda rows: rows.at[0])

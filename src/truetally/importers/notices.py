@@ -23,6 +23,8 @@ _PLANS = {
         rf"(?:\bmax_epochs ?= ?|Scheduled epochs: |Start(?:ing)? training for (?=\d+ ep)){_COUNT}"
     ),
 }
+# Not "Start training" and its like, which many loops print in each epoch.
+_STARTED = re.compile(r"\*{3} Running [Tt]raining \*{3}")
 _ENDED = re.compile(
     r"(?<![\w/])(?:[Tt]raining (?:is |has )?(?:[Cc]omplete|[Ff]inished|[Dd]one)d?(?! for| epoch)"
     r"|Finished [Tt]raining(?! epoch)|done training in|after training is done|epochs completed in"
@@ -42,11 +44,12 @@ class Plan(NamedTuple):
 
 @dataclass
 class Notices:
-    """`endings` are the lines that say that training ended, and `unread` those with a loss that
-    gave no record."""
+    """`starts` and `endings` are the lines that say that training began and ended, and `unread`
+    those with a loss that gave no record."""
 
     errors: list[Failure] = field(default_factory=list)
     plans: deque[Plan] = field(default_factory=lambda: deque(maxlen=_MOST))
+    starts: deque[int] = field(default_factory=lambda: deque(maxlen=_MOST))
     endings: deque[int] = field(default_factory=lambda: deque(maxlen=_MOST))
     unread: Unused | None = None
 
@@ -54,6 +57,8 @@ class Notices:
         for unit, plan in _PLANS.items():
             if (stated := plan.search(line)) and (count := int(stated[1].replace(",", ""))):
                 self.plans.append(Plan(number, unit, count))
+        if _STARTED.search(line):
+            self.starts.append(number)
         if _ENDED.search(line) and "print(" not in line:
             self.endings.append(number)
 

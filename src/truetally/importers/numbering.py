@@ -11,7 +11,7 @@ import numpy as np
 
 from truetally.errors import InputError
 from truetally.importers.names import AT_STEP, BATCH, LEADING, PLANNED, RANK, TOTAL
-from truetally.importers.notices import Plan
+from truetally.importers.notices import Notices, Plan
 from truetally.importers.records import LINE, Floats, Ints, Records, as_steps, latest, merged
 from truetally.importers.selection import Selection, select, with_first_rows
 
@@ -64,6 +64,8 @@ class Numbering:
         self.counter = main.named(chosen) if chosen else main.counter or main.epoch
         if main.format.is_explicit and not (chosen and main.format.is_general):
             self.counter = main.format.step
+        elif chosen is None and _is_a_length(main):
+            self.counter = main.epoch
         elif self.counter is None and chosen is None:
             for name in (LEADING, RANK):  # "10: loss 2.5" looks like srun's prefix
                 own = Survey([main], name)
@@ -115,11 +117,11 @@ class Numbering:
         rising = [name for name, s in surveys.items() if s.counts and s.rises > s.repeats]
         return f"It may be {' or '.join(map(repr, rising))}" if rising else "No figure counts up"
 
-    def numbered(self, plans: Sequence[Plan]) -> Selection:
+    def numbered(self, notices: Notices) -> Selection:
         """Return the rows with `AT_STEP` in the place of their counters, if they have a step."""
         training = self.selection.training
         at, (epochs,) = merged(training, self._main.epoch)
-        numbers = _row_numbers(epochs) if self.unit == "row" else epochs
+        numbers = _row_numbers(epochs, at, notices.starts) if self.unit == "row" else epochs
         placed = []
         for rows in training:
             steps = (
@@ -127,7 +129,7 @@ class Numbering:
                 if self.unit == "row"
                 else self._steps(rows, self.counter)
             )
-            planned = {PLANNED: p} if (p := self._planned(rows, plans)) is not None else {}
+            planned = {PLANNED: p} if (p := self._planned(rows, notices.plans)) is not None else {}
             placed.append(self._stripped(rows, self.counter).plus({AT_STEP: steps} | planned))
         others = []
         for rows in self.selection.others:
@@ -197,9 +199,25 @@ class Numbering:
         return planned if (planned > 0).any() else None
 
 
-def _row_numbers(epochs: Floats) -> Floats:
-    """Number rows from 1, and anew where the epoch goes back, as another run begins there."""
+def _is_a_length(rows: Records) -> bool:
+    """Say whether steps are each episode's own: it has one row, and they go up and down."""
+    counter, epoch = rows.counter, rows.epoch
+    if not counter or not epoch or counter + TOTAL in rows:
+        return False
+    begins, falls = np.diff(rows[epoch]) > 0, np.diff(rows[counter]) < 0
+    is_named = counter.lower().endswith("steps") or "episode" in epoch.lower()
+    return is_named and bool((begins & falls).any() and begins.mean() > 0.9)
+
+
+def _row_numbers(epochs: Floats, at: Ints, starts: Sequence[int]) -> Floats:
+    """Number rows from 1, and anew where another run begins.
+
+    That is where the epoch goes back, or without epochs, after a line that announces training.
+    """
     numbers, is_new = np.arange(len(epochs), dtype=np.float64), np.diff(epochs, prepend=0) < 0
+    if np.isnan(epochs).all():
+        begun = np.searchsorted(starts, at // LINE)
+        is_new = np.diff(begun, prepend=begun[:1]) > 0
     is_new &= is_new.mean() < 1 / 3  # or else the epochs are in no order
     return numbers + 1 - np.maximum.accumulate(numbers * is_new)
 

@@ -49,7 +49,7 @@ def runs_of(log: Log, text: Text, file: Path, choice: Choice) -> tuple[str, list
         return None
     for doubt in numbering.doubts():
         warn(f"{file}{doubt}")
-    numbered = numbering.numbered(log.notices.plans)
+    numbered = numbering.numbered(log.notices)
     selection = keyed(numbered, lambda doubt: None if choice.loss else warn(f"{file}{doubt}"))
     timeline = Timeline(selection, log.notices.errors)
     if (count := timeline.unexplained_resumes(log.notices.errors)) >= _MANY_RESUMES:

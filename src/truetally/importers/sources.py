@@ -108,6 +108,11 @@ def _refusal(text: Text, damage: Damage) -> InputError:
         return InputError(f"{file} has no outputs; run it, and save it with them")
     if not text.lines and not damage.count and not records:
         return InputError(f"{file} is empty. The known formats are {KNOWN}")
+    if "train_runtime" in found and "loss" not in found and not text.is_source(file):
+        return InputError(
+            f"{file} has the closing averages of Hugging Face's Trainer, but no row of training "
+            "to judge. The Trainer logs one every `logging_steps`, so set that lower"
+        )
     if text.is_source(file):
         seen = "it looks like source code or a document"
     elif found:

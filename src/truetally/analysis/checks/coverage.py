@@ -75,7 +75,7 @@ def judged(curves: Curves) -> str:
     """Say in a sentence or two what was judged."""
     parts = [f"{listed(keys, most=6)} ({part})" for part, keys in keys_judged(curves).items()]
     if not len(curves):
-        return "Judged: only how the log ends, as it has no figures."
+        return "Judged: only how the log ends, as no figures were read."
     text = f"Judged: {'; '.join([*parts, 'every key for NaN and inf'])}."
     if curves.reward is not None and curves.training_losses:
         return f"{text} This is reinforcement learning, so the loss's shape is not judged."

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -42,6 +43,7 @@ _ECHO = re.compile(
 )
 _PLAIN_CAUSES = ("out-of-memory", "failed-write")
 _FROM_OUTSIDE = re.compile(r"KeyboardInterrupt|CANCELLED|TIME LIMIT|oom.kill")
+_LONGEST_TEARDOWN = 100  # lines between two failures of one launch
 
 
 def find(curves: Curves) -> Iterator[Finding]:
@@ -51,7 +53,7 @@ def find(curves: Curves) -> Iterator[Finding]:
     # Training that went on after an error has survived it.
     errors = [error for error in run.errors if error.step is not None or not len(run)]
     if last := [error for error in errors if (error.step or 0) >= reached]:
-        yield _died(curves, last, reached)
+        yield _died(curves, _of_last_launch(last), reached)
     elif len(run) and not run.finished and _is_short(curves, logged):
         evidence = (
             f"The log ends at step {logged:,} of the {run.planned_steps:,} that were planned, "
@@ -65,6 +67,18 @@ def _is_short(curves: Curves, reached: int) -> bool:
     """The last steps of a whole run are seldom logged."""
     stride = int(np.diff(curves.steps[-2:]).max(initial=1))
     return reached + stride < (curves.run.planned_steps or 0)
+
+
+def _of_last_launch(errors: Sequence[Failure]) -> Sequence[Failure]:
+    """Leave out a Ctrl-C if a later failure is no part of its teardown, but another launch's."""
+    start, is_interrupted = 0, False
+    for index, (before, error) in enumerate(pairwise(errors), start=1):
+        is_interrupted |= "KeyboardInterrupt" in before.text
+        is_own = error.cause != "killed" and not _ECHO.search(error.text)
+        is_apart = error.cause == "out-of-memory" or error.line - before.line > _LONGEST_TEARDOWN
+        if is_interrupted and is_own and is_apart:
+            start, is_interrupted = index, False
+    return errors[start:]
 
 
 def first_cause(errors: Sequence[Failure]) -> Failure:

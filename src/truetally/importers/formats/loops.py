@@ -10,6 +10,7 @@ from truetally.importers.records import Flags, Format, Ints, Records, Sample, me
 from truetally.importers.syntax import columns
 
 _START = r"(?:^|[:\]-] ?)"  # of a line, or of a logger's message
+_BEFORE_A_LOSS = r"(?=:? *[A-Za-z_ ]{0,16}[Ll]oss)"
 
 
 def means(rows: Records) -> Records:
@@ -75,9 +76,9 @@ def _bars(records: list[Records]) -> Iterator[Records]:
 TEXT = Format(
     "text",
     signs=(
-        rf"{_START}\[(?P<epoch>\d+), +(?P<batch>\d+)\](?= loss)",
+        rf"{_START}\[(?P<epoch>\d+),(?: +|(?=\d{{5}}))(?P<batch>\d+)\]{_BEFORE_A_LOSS}",
         rf"{_START}\[ *(?P<epoch>\d+)/(?P<epoch_of>\d+)\] ?\[ *(?P<batch>\d+)/(?P<batch_of>\d+)\]",
-        r"^\[ *(?P<step>\d+) */ *(?P<step_of>\d+)\](?=:? *[A-Za-z_ ]{0,16}[Ll]oss)",
+        rf"^\[ *(?P<step>\d+) */ *(?P<step_of>\d+)\]{_BEFORE_A_LOSS}",
         r"^loss: (?P<loss>\S+) +\[ *(?P<batch>\d+)/ *(?P<batch_of>\d+)\]",
         r"(?=\bLoss: .*\)[ .]+(?P<batch>\d+)/(?P<batch_of>\d+)$)",
     ),

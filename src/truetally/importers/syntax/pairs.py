@@ -12,6 +12,7 @@ _WRAPPED = re.compile(WRAPPER)
 _WORD = r"[A-Za-z_][\w/@.%-]{0,99}(?: ?\([^()\s]{1,12}\))?"
 _PAIR = re.compile(
     rf"(?<![\w/@.%'])(?<!\w-)(?P<name>{_WORD}(?: (?!(?i:nan|inf)\b){_WORD}){{0,3}})"
+    r"""(?!\(-?\d{1,9}, ['"])"""  # an exception's arguments, as in "error(2, 'No such file')"
     rf"(?:\s{{0,16}}(?:[:=]|-+>)\s{{0,16}}|\s{{1,16}}#?|(?=[\[(]))(?:[\[(] {{0,9}})?"
     rf"(?P<value>{NUMBER})"
     rf"(?: {{0,9}}(?:/|of ) {{0,9}}(?P<total>\d{{1,3}}(?:,\d{{3}})+|\d{{1,15}})(?![\d.]\d))?"
@@ -20,7 +21,7 @@ _PAIR = re.compile(
     r"(?!\w|[:.-]\d| ?--?> ?\d)"  # an arrow follows a former value
     rf"(?: ?\( {{0,9}}(?P<mean>{NUMBER})\))?"
     # The batches of an epoch, as in "Epoch: [3][10/500]" and "Epoch 3 (10/500)".
-    r"(?:\]?[ :,|-]{0,9}[\[(]? {0,9}(?P<batch>\d{1,12}) {0,9}/ {0,9}(?P<batches>\d{1,12}))?"
+    r"(?:\]?[ :,;|-]{0,9}[\[(]? {0,9}(?P<batch>\d{1,12}) {0,9}/ {0,9}(?P<batches>\d{1,12}))?"
 )
 _CELL_VALUE = re.compile(rf" {{0,9}}(?:{WRAPPER})?({NUMBER})(?![\d:.])")
 _CLOCK = re.compile(r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?")
