@@ -87,7 +87,7 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
 
     @compute_objective.setter
     def compute_objective(self, objective: Any) -> None:
-        vars(self)["compute_objective"] = objective
+        self.__dict__["compute_objective"] = objective
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         return _hand_over(self, Observer.train, super().train, *args, **kwargs)
