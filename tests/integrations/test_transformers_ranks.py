@@ -95,10 +95,16 @@ def weights(folder):
         yield cls.__name__, [p.tolist() for p in model.parameters()]
 
 
+def talkative_t5():
+    model = T5.model().eval()
+    model.generation_config.suppress_tokens = [0, 1]  # untrained, it may say nothing else
+    return model
+
+
 def generation(folder):
     options = {"predict_with_generate": True, "generation_max_length": 9}
     trainer = Translator(
-        model=T5.model(),
+        model=talkative_t5(),
         args=arguments(folder, transformers.Seq2SeqTrainingArguments, **options),
         data_collator=collate,
         processing_class=Words(),
@@ -316,7 +322,7 @@ def test_training_is_bit_identical_to_the_stock_trainers(ranks):
 def test_generated_text_scores_as_sacrebleu_scores_the_corpus(ranks):
     batch = collate(T5.data())
     labels = batch.pop("labels")
-    generated = T5.model().eval().generate(**batch, max_length=9)
+    generated = talkative_t5().generate(**batch, max_length=9)
     hypotheses, references = (Words().batch_decode(t.tolist(), True) for t in (generated, labels))
     expected = sacrebleu.corpus_bleu(hypotheses, [references]).score
     assert expected > 0
