@@ -60,8 +60,7 @@ def guard(
         raise TypeError("guard(model, optimizer, tally) takes an optimizer second, or a list")
     if not isinstance(tally, Tally):
         raise TypeError("guard(model, optimizer, tally) takes a Tally third")
-    if not hasattr(every, "__index__") or operator.index(every) < 1:
-        raise ValueError(f"every is a number of steps, at least 1, not {every!r}")
+    check_every(every)
     if tally in _GUARDED:
         raise ValueError(
             "this Tally has a guard already: remove() that one, or give one guard a list of "
@@ -69,6 +68,12 @@ def guard(
         )
     whole = models[0] if len(models) == 1 else nn.ModuleList(models)
     return Guard(whole, optimizers, tally, operator.index(every), replicas, stop)
+
+
+def check_every(every: Any) -> None:
+    """Raise unless this can be the steps from one costly look to the next."""
+    if not hasattr(every, "__index__") or operator.index(every) < 1:
+        raise ValueError(f"every is a number of steps, at least 1, not {every!r}")
 
 
 class Guard:

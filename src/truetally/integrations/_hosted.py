@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from truetally import guarding, internals
 from truetally.errors import printable, warn
+from truetally.guarding.guard import check_every
 from truetally.integrations._code import names_tally
 from truetally.recording import Tally
 from truetally.report import Report
@@ -155,9 +156,7 @@ def guard_options(guard: bool | Mapping[str, Any]) -> dict[str, Any] | None:
     known = list(inspect.signature(guarding.guard).parameters)[3:]
     for name in guard.keys() - known:
         raise TypeError(f"guard= has no option {name!r}; there are {', '.join(known)}")
-    every = guard.get("every", 1)
-    if not hasattr(every, "__index__") or every < 1:
-        raise ValueError(f"the guard's every is a number of steps, at least 1, not {every!r}")
+    check_every(guard.get("every", 1))
     return dict(guard)
 
 

@@ -22,12 +22,6 @@ _LEFT_OUT = ("steps/", "lr/", "grad_norm/", "skipped/per_s/", f"{UNWEIGHED}/", f
 _SUFFIXES = {"per_s": "per_second", "ppl": "perplexity"}
 
 
-def void_loss(tally: HostedTally) -> None:
-    """Count a batch whose loss has no weight, without which no window that holds it has a loss."""
-    tally.sum(UNWEIGHED, 1)
-    tally.void("loss", "the loss of some batches could not be weighted")
-
-
 def choose(report: Report, *, phase: str = "", outside: Iterable[str] = ()) -> dict[str, float]:
     """Return one evaluation's figures without its prefix, or else those `outside` all of them."""
     start = len(phase) + 1 if phase else 0

@@ -125,7 +125,8 @@ class Losses:
     def give_up(self, remedy: str) -> None:
         """Count a batch that could not be weighed. The others' mean is not the loss."""
         self.remedy, self.has_given_up = remedy, True
-        logs.void_loss(self._tally)
+        self._tally.sum(logs.UNWEIGHED, 1)
+        self._tally.void("loss", "the loss of some batches could not be weighted")
 
     def _batch(self, call: Call, loss: Tensor, labels: Any, forward: Forward | None) -> Batch:
         items = None if call.items is None else kept(call.items)
