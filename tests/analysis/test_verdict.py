@@ -22,7 +22,7 @@ def outputs(capsys, tmp_path, monkeypatch):
 
     def outputs(run, *options):
         if isinstance(run, tt.Run):
-            monkeypatch.setattr("truetally.cli.runs.read_all", lambda *_, **__: [run])
+            monkeypatch.setattr("truetally.cli.reading.read_all", lambda *_, **__: [run])
         said, path = {}, "made-up" if isinstance(run, tt.Run) else str(run)
         for command in ("show", "check --json", "check"):
             status = main([*command.split(), path, *options])

@@ -12,7 +12,7 @@ from truetally.analysis.curves import Curves
 from truetally.analysis.finding import SEVERITIES, listed
 from truetally.analysis.redaction import redacted
 from truetally.analysis.verdict import reservation, verdict
-from truetally.cli.runs import ALARM, add_run, describe, paragraph, read_runs, say, wrapped
+from truetally.cli.reading import ALARM, add_run, describe, paragraph, read_runs, say, wrapped
 
 Judged = tuple[Curves, list[Finding]]
 

@@ -17,7 +17,7 @@ from truetally.analysis.comparison import (
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import counted, listed, shown
 from truetally.analysis.summary import figure_text, in_reading_order, is_headline
-from truetally.cli.runs import (
+from truetally.cli.reading import (
     ALARM,
     WHAT_A_RUN_IS,
     add_key_names,

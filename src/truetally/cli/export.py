@@ -5,7 +5,7 @@ import io
 import sys
 from pathlib import Path
 
-from truetally.cli.runs import add_run, read_one, refuse_to_overwrite
+from truetally.cli.reading import add_run, read_one, refuse_to_overwrite
 from truetally.errors import InputError
 from truetally.runlog import table
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from truetally.analysis import write_report
-from truetally.cli.runs import add_run, read_runs, refuse_to_overwrite, say
+from truetally.cli.reading import add_run, read_runs, refuse_to_overwrite, say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

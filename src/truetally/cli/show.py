@@ -22,7 +22,7 @@ from truetally.analysis.summary import (
     sparkline,
 )
 from truetally.analysis.verdict import reservation, verdict
-from truetally.cli.runs import (
+from truetally.cli.reading import (
     add_run,
     aligned,
     describe,
