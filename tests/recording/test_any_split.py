@@ -46,6 +46,7 @@ def record(tally, rows, rng):
         tally.sum("count", count, mask=mask)
         tally.min("min", value, mask=mask)
         tally.max("max", count, mask=mask)
+        tally.worst("worst", value, ids=count, k=7, mask=mask)
 
 
 def run(rank, world_size, folder):
@@ -101,3 +102,6 @@ def test_any_split_gives_the_exact_figures(tmp_path, world_size):
         assert report["max"] == max(row[2] for row in rows)
         smallest = torch.tensor([row[0] for row in rows], dtype=torch.float64).min().item()
         assert report["min"] == pytest.approx(smallest, rel=0, abs=0, nan_ok=True)
+        values, ids = (np.array([row[column] for row in rows]) for column in (0, 2))
+        order = np.lexsort((-ids, values))[::-1][:7]
+        np.testing.assert_equal(report.states["worst"].top, [(values[i], ids[i]) for i in order])

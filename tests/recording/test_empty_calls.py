@@ -29,6 +29,7 @@ CALLS = {
     "distribution": lambda t, v, c, w, m: t.distribution("distribution", v, mask=m),
     "classify": lambda t, v, c, w, m: t.classify("classify", c * (v > 2), c, classes=2, mask=m),
     "auroc": lambda t, v, c, w, m: t.auroc("auroc", v, c, mask=m),
+    "worst": lambda t, v, c, w, m: t.worst("worst", v, ids=c, k=2, mask=m),
     "score": lambda t, v, c, w, m: t.score("score", v, mask=m),
     "problems": lambda t, v, c, w, m: t.score("problems", v, ids=c, k=1, mask=m),
 }

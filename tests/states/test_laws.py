@@ -26,6 +26,15 @@ def test_recorded_kinds(call):
     check_laws(states, commutative=call != "last")
 
 
+def test_worst():
+    tally, states = tt.Tally(sinks=[]), []
+    for values in [*WINDOWS, [math.nan, 7]]:
+        for value, name in zip(values, [len(states), "a"], strict=False):
+            tally.worst("worst", value, ids=name, k=3)
+        states.append(tally.flush(1).states["worst"])
+    check_laws(states)
+
+
 def test_kinds_tied_to_time():
     check_laws([Steps(3, {"a": ((0, 2),)}), Steps(5, {"a": ((1, 3),), "b": ((4, 5),)}), Steps(1)])
     check_laws([Timer({0: (1.0, 2)}), Timer({0: (2.0, 1), 1: (0.5, 1)}), Timer({2: (9.0, 3)})])

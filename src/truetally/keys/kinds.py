@@ -23,6 +23,7 @@ _VALUES = {
     **dict.fromkeys(("auroc", "score", "bleu", "chrf"), Role.SCORE),
     **dict.fromkeys(("ter", "wer", "cer"), Role.ERROR),
     **dict.fromkeys(("rate", "flops", "steps"), Role.COUNTER),
+    "worst": Role.WORST,
     "timer": Role.TIMER,
     "elapsed": Role.MACHINE,
     SPOILED.kind: Role.OTHER,

@@ -20,6 +20,7 @@ class Role(Enum):
     ERROR = "a measure of the model where lower is better"
     SCORE = "a measure of the model where higher is better"
     ACCURACY = "the share of answers that are right"
+    WORST = "the highest single observation, such as a batch's loss, whose state has its id"
 
     REWARD = "the mean reward in reinforcement learning"
     REWARD_PART = "one reward function's figure, which is NaN where it applies to no sample"

@@ -1,8 +1,8 @@
 """Observations that wait as they came, to be reduced on the host many calls at a time.
 
-Sums by key wait because a device cannot make room for keys that the host has not seen. On the host,
-they and histograms with bins wait because their states are large, and a call should cost what its
-own samples do.
+Values with keys wait because a device cannot make room for keys that the host has not seen. On the
+host, they and histograms with bins wait because their states are large, and a call should cost what
+its own samples do.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 # So many bytes are reduced without waiting for a flush: the host's, and a device's.
 REDUCE_AT = 2 << 20
 SEND_AT = 16 << 20
+# So many calls' copies are joined in one launch. More would make a flush's transfer dearer.
+JOIN_AT = 16
 
 # The flat values, mask and keys of each batch in turn.
 Columns = list["Array | None"]
@@ -43,52 +45,46 @@ class Pile(Deferred):
 
     metric: Metric
     phase: str
-    batches: tuple[Batch, ...]  # without their data
+    batches: Sequence[Batch]  # without their data
     layout: tuple[object, ...]
-    chunks: tuple[tuple[int, Columns], ...]  # each with its size in bytes, the largest first
+    chunks: tuple[Columns, ...]
+    size: int  # of the chunks, in bytes
     reduced: State | None = None
 
     @classmethod
     def of(cls, metric: Metric, phase: str, batches: Sequence[Batch]) -> "Pile":
         """Copy checked batches, or raise for the misuse that the host can see in them."""
         columns = [column for batch in batches for column in _copies(batch)]
-        bare = tuple(Batch(b.reductions, None, bins=b.bins, refusal=b.refusal) for b in batches)
+        bare = [
+            Batch(b.reductions, None, bins=b.bins, refusal=b.refusal, top=b.top) for b in batches
+        ]
         layout = (
             *((batch.reductions, batch.bins) for batch in batches),
             *(None if c is None else (getattr(c, "device", ""), c.dtype) for c in columns),
         )
         size = sum(column.nbytes for column in columns if column is not None)
-        return cls(metric, phase, bare, layout, ((size, columns),))._bounded()
-
-    @property
-    def size(self) -> int:
-        """How many bytes wait."""
-        return sum(size for size, _ in self.chunks)
+        return cls(metric, phase, bare, layout, (columns,), size)._bounded()
 
     def lane(self) -> Hashable:
         return self.metric, self.layout
 
     def tensors(self) -> list["Tensor"]:
-        columns = (column for _, chunk in self.chunks for column in chunk)
+        columns = (column for chunk in self.chunks for column in chunk)
         return [c for c in columns if c is not None and not isinstance(c, np.ndarray)]
 
     def then(self, later: "Pile") -> "Pile":
-        chunks = list(self.chunks)
-        for size, columns in later.chunks:
-            # Joining only chunks of like size keeps them few, and copies each sample seldom.
-            while chunks and chunks[-1][0] <= 2 * size:
-                more, earlier = chunks.pop()
-                size, columns = size + more, _joined([earlier, columns])
-            chunks.append((size, columns))
+        chunks, size = self.chunks + later.chunks, self.size + later.size
+        chunks = chunks if len(chunks) < JOIN_AT else (_joined(chunks),)
         reduced = _merged(self.reduced, later.reduced)
-        return replace(self, chunks=tuple(chunks), reduced=reduced)._bounded()
+        pile = Pile(self.metric, self.phase, self.batches, self.layout, chunks, size, reduced)
+        return pile._bounded()
 
     def settle(self, copies: Sequence[HostArray]) -> State:
         if self.reduced is not None and not self.chunks:
             return self.reduced
         rest = iter(copies)
         columns = _joined(
-            [[next(rest) if is_tensor(c) else c for c in chunk] for _, chunk in self.chunks]
+            [[next(rest) if is_tensor(c) else c for c in chunk] for chunk in self.chunks]
         )
         try:
             state = self.metric.state(self.phase, map(arrays.reduce, self._filled(columns)))
@@ -104,7 +100,7 @@ class Pile(Deferred):
     def _bounded(self) -> "Pile":
         if self.size < REDUCE_AT or self.tensors():
             return self
-        return replace(self, chunks=(), reduced=self.settle(()))
+        return replace(self, chunks=(), size=0, reduced=self.settle(()))
 
 
 def _copies(batch: Batch) -> Columns:
@@ -116,14 +112,16 @@ def _copies(batch: Batch) -> Columns:
         return [values.astype(narrow), None, keys[0].copy() if keys else None]
     from truetally.reduce.transfer import follow, widen
 
-    shape = np.broadcast_shapes(*map(shape_of, parts))
+    shapes = set(map(shape_of, parts)) - {()}
+    shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
     columns: Columns = []
     for part in parts:
         if is_tensor(part):
             follow(part.device)
-            columns.append(widen(part.expand(shape).reshape(-1), copy=True))
+            whole = part if part.shape == shape else part.expand(shape)
+            columns.append(widen(whole.reshape(-1), copy=True))
         else:
-            columns.append(None if part is None else np.broadcast_to(part, shape).flatten())
+            columns.append(None if part is None else np.full(shape, part).reshape(-1))
     return columns
 
 

@@ -31,7 +31,7 @@ from truetally.reduce.operands import (
     scalar,
     shape_of,
 )
-from truetally.states import Classification, Kind, Loss, Norm, State, Timer
+from truetally.states import Classification, Kind, Loss, Norm, State, Timer, Worst
 from truetally.states.arithmetic import is_finite
 from truetally.states.classification import fits_two_axes
 from truetally.states.plain import snapshot
@@ -179,6 +179,20 @@ class Recorder:
                 unplaced.pop(key, None)
         elif key not in unplaced and shards and not any(hasattr(s, "placements") for s in shards):
             unplaced[key] = sum(math.prod(shape_of(shard)) for shard in shards)
+
+    def worst(
+        self, name: str, values: Any, ids: Any, k: int, mask: Any, replicated: Replicated
+    ) -> None:
+        """Record values with their ids."""
+        scopes, options = self._scopes, (("k", k),)
+        if mask is None and not (
+            self._is_traced() or self._is_capturing() or self._backward_pass() >= 0 or scopes.paused
+        ):
+            values = scalar(values)
+            if type(values) in _NUMBERS and type(ids) in (int, str):
+                scopes.names.claim_metric(scopes.key(name), Metric(name, "", Worst, options), ())
+                return self._append(Worst, name, (values, ids, k), replicated)
+        return self.record(Worst, name, (values, ids), mask, None, None, replicated, options)
 
     def classify(
         self, name: str, inputs: Sequence[Any], mask: Any, replicated: Replicated, options: Options

@@ -46,7 +46,7 @@ from truetally.states import (
     peaks,
 )
 from truetally.states.elementwise import IGNORED
-from truetally.states.options import cutoffs
+from truetally.states.options import cutoffs, positive
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -196,6 +196,22 @@ class Tally:
     def max(self, name: str, value: Any, *, mask: Any = None) -> None:
         """Record towards the largest value on any rank."""
         self._recorder.count(Max, name, value, mask)
+
+    def worst(
+        self,
+        name: str,
+        values: Any,
+        *,
+        ids: Any,
+        k: int = 5,
+        mask: Any = None,
+        replicated: Replicated = None,
+    ) -> None:
+        """Record towards the `k` highest values, which `report.states[name].top` lists with ids.
+
+        `ids`, integers or strings, name each value's step or sample. One may stand for the call.
+        """
+        self._recorder.worst(name, values, ids, positive(k, "k"), mask, replicated)
 
     def last(self, name: str, value: Any) -> None:
         """Record a value that replaces earlier ones, such as the learning rate."""

@@ -35,7 +35,9 @@ _values_so_far = 0
 def reduce(batch: Batch) -> Cells:
     """Reduce a batch without groups."""
     cells = _reduce_all(batch)
-    if batch.keys is not None:
+    if batch.top:
+        cells.top = _top(batch.top, *kept(batch, batch.values, batch.keys))
+    elif batch.keys is not None:
         cells.by_key = _by_key(*kept(batch, batch.values, batch.keys))
     return cells
 
@@ -51,6 +53,15 @@ def _by_key(values: Array, keys: Array) -> dict[int | str, tuple[int, float]]:
     for key, value in zip(keys.tolist(), values.tolist(), strict=True):
         terms[key].append(value)
     return {key: (len(own), add_up(own)[0]) for key, own in terms.items()}
+
+
+def _top(count: int, values: Array, keys: Array) -> list[tuple[float, int | str]]:
+    if values.size > count:
+        bar = np.partition(values, -count)[-count]  # NaN sorts last
+        high = (values >= bar) | (values != values)
+        values, keys = values[high], keys[high]
+    numbers = values.astype(np.int64) if values.dtype == bool else values
+    return list(zip(numbers.tolist(), keys.tolist(), strict=True))
 
 
 def _reduce_all(batch: Batch) -> Cells:

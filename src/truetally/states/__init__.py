@@ -19,6 +19,7 @@ from truetally.states.sums import Flops, Rate, Sum
 from truetally.states.tensor_stats import FirstNonFinite, TensorStats
 from truetally.states.timers import Timer
 from truetally.states.undefined import Undefined
+from truetally.states.worst import Worst
 
 __all__ = [
     "Auroc",
@@ -45,4 +46,5 @@ __all__ = [
     "TensorStats",
     "Timer",
     "Undefined",
+    "Worst",
 ]

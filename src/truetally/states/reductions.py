@@ -29,6 +29,7 @@ class Batch:
     `SUMS` alone. With `bins`, a histogram counts integers from 0 to `bins - 1`; without, it counts
     any numbers by their buckets. `LATEST` takes one number, and no mask. `keys` are integers or
     strings that need not be known beforehand; a call with them has no weights or groups.
+    They give each key's total or, with `top`, the keys of so many of the highest values.
     """
 
     reductions: int
@@ -41,6 +42,7 @@ class Batch:
     summed: bool = False  # the values are already multiplied by their weights
     keys: Any = None
     refusal: str = ""  # what to say of a value that is in none of the bins
+    top: int = 0
 
 
 @dataclass(slots=True)
@@ -73,6 +75,8 @@ class Cells:
     finite_last: float | None = None
     # With keys: how many observations each has, and their total, the non-finite among them.
     by_key: dict[int | str, tuple[int, float]] = field(default_factory=dict)
+    # With keys and `top`: the highest values and all that tie with them, each with its key.
+    top: list[tuple[float, int | str]] = field(default_factory=list)
 
 
 class Kind(State):
