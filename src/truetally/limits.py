@@ -9,6 +9,12 @@ KEY_LENGTH = 1024
 PAYLOAD_BYTES = 64 << 20
 """One rank's window, packed for the exchange."""
 
+COLLECTED_BYTES = 256 << 20
+"""The rows of `collect` in one window, of all keys. Each rank has an equal share."""
+
+COLLECTED_FIGURES = 10_000
+"""Numbers in the result of a function that `collect` calls."""
+
 LINE_BYTES = 256 << 20
 """One line of a run log."""
 

@@ -104,5 +104,6 @@ def test_metrics_with_different_options_do_not_merge():
     ],
 )
 def test_a_metric_that_is_no_sum_is_refused(metric, message):
-    with pytest.raises(TypeError, match=message):
+    with pytest.raises(TypeError, match=message) as refusal:
         Summed(metric)
+    assert "tally.collect(" in str(refusal.value)

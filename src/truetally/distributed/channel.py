@@ -19,6 +19,8 @@ from truetally.errors import ExchangeError, reraise_interruption
 _HEADER = 8
 _PLAUSIBLE_BYTES = 1 << 34
 _BETWEEN_SIGNALS = timedelta(milliseconds=100)  # Python runs no handler during a wait
+# Sending a buffer of this size at every flush costs about what one more collective does.
+_KEPT_AT_MOST = 1 << 18
 
 
 class Channel:
@@ -41,6 +43,7 @@ class Channel:
         `stage`. With `wait=False` it raises `BlockingIOError` rather than send or wait.
         """
         progress = {} if progress is None else progress
+        progress.setdefault(self, (self._capacity, self._capacity))  # at first, and by now
         while type(attempt := progress.setdefault(stage, None)) is not list:
             if self._failure:
                 raise ExchangeError(self._failure)
@@ -56,6 +59,7 @@ class Channel:
 
     def _advance(self, payload: bytes, progress: Any, stage: int, attempt: Any) -> None:
         if attempt is None:
+            self._capacity = progress[self][1]
             message = (_HEADER + len(payload)).to_bytes(_HEADER, "little") + payload
             collective, *arguments = self._load(message[: self._capacity])
             attempt = starmap(collective, [arguments]), []
@@ -75,6 +79,7 @@ class Channel:
             capacity = 2 * max(ends)
         if progress[stage] is attempt:  # unless a signal's handler has finished it meanwhile
             self._capacity, progress[stage] = capacity, parts
+            progress[self] = progress[self][0], capacity
 
     def _load(self, message: bytes) -> tuple[Any, ...]:
         """Return the collective that sends this message, and its arguments."""
@@ -135,6 +140,18 @@ class OwnChannel(Channel):
         if not dead:
             self._release()  # so that a rank that comes late hears of it at once
         return self._roster.absence([self._ranks[peer] for peer in dead or silent])
+
+
+def following(progress: Any) -> Any:
+    """Return the `progress` for a small exchange that follows one of rows.
+
+    Buffers that the rows have made large go back to their size, or all later flushes would pay.
+    """
+    sizes = {key: entry for key, entry in progress.items() if isinstance(key, Channel)}
+    return {
+        channel: (first, now if now <= _KEPT_AT_MOST else first)
+        for channel, (first, now) in sizes.items()
+    }
 
 
 def _wait(work: Any, seconds: float) -> None:

@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from truetally.distributed import c10d, pairing, rendezvous, topology, wire
-from truetally.distributed.channel import Channel, OwnChannel
+from truetally.distributed.channel import Channel, OwnChannel, following
 from truetally.distributed.roster import Roster, unreachable
 from truetally.errors import ExchangeError, reraise_interruption
+from truetally.states import State
 from truetally.states.elapsed import NO_TIME
+
+_FOLLOW_UP = "follow-up"
 
 
 class Link:
@@ -69,6 +72,20 @@ class Link:
                 "every rank must make the same calls in the same order. All keep their windows."
             )
         return merged
+
+    def follow_up(
+        self, states_of: Callable[[], dict[wire.Slot, State]], progress: Any, wait: bool
+    ) -> dict[wire.Slot, State]:
+        """Merge states that the ranks make of what `reduce` gave them with this `progress`."""
+        if not wait and _FOLLOW_UP not in progress:
+            raise BlockingIOError
+        rank = self.roster.rank
+        own, payload = wire.within_limit(wire.Message(states_of(), NO_TIME, first=rank, last=rank))
+        later = progress.setdefault(_FOLLOW_UP, following(progress))
+        merged: wire.Message = self._topology.reduce(own, payload, later, wait)
+        if merged.error:
+            raise ExchangeError(merged.error)
+        return merged.states
 
     def review(self, merged: wire.Message) -> list[str]:
         """Take note of an exchange, and return what there is to warn of."""

@@ -10,6 +10,7 @@ import msgpack
 from truetally import limits
 from truetally.distributed.pairing import Pairing
 from truetally.states import Elapsed, Invalid, State, codec
+from truetally.states.collected import Rows
 from truetally.states.state import KINDS
 
 # A name, and the set of ranks that hold the same data under it ("" for this rank alone).
@@ -57,6 +58,8 @@ def within_limit(message: Message) -> tuple[Message, bytes]:
         return message, payload
     states = dict(message.states)
     sizes = {slot: len(_packed(state.fields())) for slot, state in states.items()}
+    # Rows have a limit of their own.
+    excess -= sum(sizes.pop(slot) for slot, state in states.items() if type(state) is Rows)
     for slot in sorted(sizes, key=sizes.__getitem__, reverse=True):
         if excess > 0:
             states[slot] = Invalid(

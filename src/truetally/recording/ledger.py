@@ -19,6 +19,7 @@ from truetally.distributed.wire import Message, Slot
 from truetally.errors import ExchangeError, GuardError, reraise_interruption, warn
 from truetally.recording.background import Background
 from truetally.recording.clock import Clock, Spent, as_elapsed, move
+from truetally.recording.collecting.collector import Collector
 from truetally.recording.comparison import Comparison
 from truetally.recording.history import NOTHING, History
 from truetally.recording.listeners import Listener
@@ -57,11 +58,12 @@ class _Part:
 
     call, step, report = "flush", 0, NOTHING
     link: "Link | None" = None
+    functions: Mapping[str, Any] = {}  # of `collect`, if later calls may have replaced them
 
     def __init__(self) -> None:
         self.states: dict[Slot, State] = {}
         self.spent: Spent = defaultdict(float)
-        self.progress: dict[int, Any] = {}
+        self.progress: dict[Any, Any] = {}
 
 
 class Ledger:
@@ -80,6 +82,7 @@ class Ledger:
         self.exchange, self._outputs, self._comparison = exchange, outputs, comparison
         self._history = History(Position(), {"run": Total(NOTHING)})
         self._formulas: dict[str, Formula] = {}
+        self.collector = Collector()
         self.listeners: tuple[Listener, ...] = ()
         self._branch, self._closed = new_id(), False
         self._resumed: int | None = None
@@ -130,6 +133,8 @@ class Ledger:
         with self._background.idle():
             self._collect()
             self._background.raise_error()
+            if call == "flush":
+                self.collector.end_window()
             return self._send(call, step, link, self._clock)
 
     def flush_async(self, step: int) -> "Future[Report]":
@@ -145,9 +150,11 @@ class Ledger:
         spent: Spent = defaultdict(float)
         aside = self._aside = (*self._aside, (self._observations.detach(), spent))
         self._clock.drain(spent)
+        functions = self.collector.end_window()
 
         def flush() -> Report:
             self._take_in(aside)
+            self._open.functions = functions
             return self._send("flush", step, link)
 
         future, self._aside = self._background.submit(flush), ()
@@ -162,7 +169,7 @@ class Ledger:
         with self._background.idle():
             self._catch_up()
             self._collect()
-            return derive(self._snapshot()[0].shared, self._formulas)
+            return derive(self.collector.peeked(self._snapshot()[0].shared), self._formulas)
 
     def total(self, window: str) -> Report:
         """Return a named total."""
@@ -205,6 +212,7 @@ class Ledger:
             self._collect()
             self._history, self._open, self._shared_here = history, fresh, False
             self._equalled_by = "load"
+            self.collector.end_window()
             self._branch, self._resumed, self._origin = branch, history.totals["run"].step, origin
             for listener in self.listeners:
                 listener.restored(history.total("run").then(history.shared))
@@ -323,6 +331,9 @@ class Ledger:
                 merged = link.reduce(lambda rank: self._message(part, rank), part.progress, wait)
             else:
                 merged = merge([self._message(part, 0)])
+            if part.call == "flush":
+                given = part.functions, link, part.progress, wait
+                history, merged = self.collector.closed(history, merged, *given)
         except Exception as error:
             reraise_interruption(error)
             if part.report is not NOTHING:  # a handler finished it, and got in this try's way

@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from truetally.distributed.wire import Slot
+from truetally.recording.collecting.columns import Copies
 from truetally.recording.context import refuse_capture
 from truetally.recording.piles import SEND_AT, Pile
 from truetally.recording.steps import Step, counted, dropped, leftovers
@@ -88,7 +89,7 @@ class Observations:
         """Start reading the samples that have piled up on a device, so that they stay few."""
         pending = self.window.pending
         for lane, item in list(pending.items()):
-            if isinstance(item, Pile) and item.size >= SEND_AT:
+            if isinstance(item, Pile | Copies) and item.size >= SEND_AT:
                 self._settle()  # that was sent for a whole pile ago, so this does not wait
                 waiting = [*self._waiting, reading(lane[0], item)]
                 if self.window.pending is pending:

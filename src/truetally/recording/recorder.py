@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from truetally.distributed.layout import Layout, Replicated, as_shard, set_apart
-from truetally.errors import reraise_interruption
+from truetally.errors import reraise_interruption, warn
 from truetally.recording import context
+from truetally.recording.collecting import columns, functions
+from truetally.recording.collecting.collector import Collector
 from truetally.recording.deferred import Deferred
 from truetally.recording.distances import is_distance
 from truetally.recording.groups import Groups, Labels, Metric, label_names
@@ -149,10 +151,9 @@ class Recorder:
                 context.refuse_capture(f"{kind.kind}({name!r}) has a part that")
             self._reduce(Metric(name, replicas, kind, options), batches, names, like, capturing)
         except (TypeError, ValueError) as error:
-            reraise_interruption(error)
-            plain = TypeError if isinstance(error, TypeError) else ValueError
+            named = _named(error, kind.kind, name)
             if not muted:
-                raise plain(f"{kind.kind}({name[:80]!r}): {error}") from None
+                raise named from None
 
     def norm(self, name: str, shard: Any, replicated: Replicated) -> None:
         """Record this rank's part of a norm."""
@@ -247,6 +248,36 @@ class Recorder:
         with scopes.observations.lock:
             scopes.window(discardable=True).add(slot, state)
 
+    def collect(
+        self,
+        collector: Collector,
+        world_size: int,
+        name: str,
+        function: Any,
+        given: Sequence[Any],
+        mask: Any,
+        replicated: Replicated,
+    ) -> None:
+        """Record rows."""
+        context.refuse_capture("collect()")
+        scopes, key = self._scopes, self._scopes.key(name)
+        if scopes.paused or self._is_recomputed() or key in collector.refused:
+            return
+        try:
+            functions.check(function)
+            call = columns.Call.of(given, mask)
+            slot = key, self._layout.replicas(replicated, True, call.arrays)
+            scopes.names.claim(key, "collect()")
+        except (TypeError, ValueError) as error:
+            raise _named(error, "collect", name) from None
+        with scopes.observations.lock:
+            if collector.admits(key, function, call.size, world_size):
+                scopes.window(discardable=True).add(slot, call.recorded())
+                scopes.observations.send_large_piles()
+                return
+            scopes.window(discardable=False).add((key, ""), collector.refused[key])
+        warn(f"{key!r} is undefined in this window: {collector.refused[key].reason}")
+
     def _note_loss(self, name: str, loss: Any) -> None:
         node = getattr(loss, "grad_fn", None)
         if node is not None and (name := plain_name(name)) not in self._losses_seen:
@@ -339,6 +370,13 @@ class Recorder:
         else:
             inputs, selection = parts[:-2], (*parts[-2:], labels, replicated, options)
             self.record(KINDS[kind], name, inputs, *selection)  # type: ignore[arg-type]
+
+
+def _named(error: Exception, call: str, name: str) -> Exception:
+    """Return an error of misuse, with the call that made it."""
+    reraise_interruption(error)
+    plain = TypeError if isinstance(error, TypeError) else ValueError
+    return plain(f"{call}({name[:80]!r}): {error}")
 
 
 def _selected(batch: Batch, mask: Any, by: Any, labels: Labels) -> Batch:

@@ -310,6 +310,33 @@ class Tally:
         options = (("k", cutoffs(k, "k")),)
         self._recorder.record(Score, name, (values, ids), mask, None, None, replicated, options)
 
+    def collect(
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        *columns: Any,
+        mask: Any = None,
+        replicated: Replicated = None,
+    ) -> None:
+        """Keep rows until the flush, where `fn` gets each column's rows from all ranks, joined.
+
+        `fn` returns a number or a dict of them, or is a torchmetrics `Metric` or collection.
+        Columns are tensors, arrays or lists. A total over several windows is `Undefined`.
+
+        >>> import statistics
+        >>> tally = Tally(sinks=[])
+        >>> tally.collect("median", statistics.median, [9, 1])
+        >>> tally.collect("median", statistics.median, [2])
+        >>> tally.flush(1)["median"]
+        2
+        """
+        if self._recorder.probes[0]():  # no graph can hold a function, so it breaks here
+            eager = sys.modules["torch"].compiler.disable(self.collect)
+            eager(name, fn, *columns, mask=mask, replicated=replicated)
+        else:
+            arguments = name, fn, columns, mask, replicated
+            self._recorder.collect(self._ledger.collector, self.world_size, *arguments)
+
     def record(
         self,
         name: str,

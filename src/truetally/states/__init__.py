@@ -5,6 +5,7 @@
 
 from truetally.states.auroc import Auroc
 from truetally.states.classification import Classification
+from truetally.states.collected import Collected
 from truetally.states.distribution import Distribution
 from truetally.states.elapsed import Elapsed
 from truetally.states.experts import ExpertLoad
@@ -24,6 +25,7 @@ from truetally.states.worst import Worst
 __all__ = [
     "Auroc",
     "Classification",
+    "Collected",
     "Distribution",
     "Elapsed",
     "ExpertLoad",

@@ -2,9 +2,10 @@
 
 A state is `[kind, {field: value}]`, without the fields that hold their defaults. What strict JSON
 lacks is an object with one key: `{"float": "nan"}`, `{"int": "0x…"}` for an integer too long for
-parsers, `{"dict": [[key, value], …]}` and `{"undefined": reason}`.
+parsers, `{"dict": [[key, value], …]}`, `{"bytes": base64}` and `{"undefined": reason}`.
 """
 
+import base64
 import math
 from typing import Any
 
@@ -64,6 +65,8 @@ def encode_value(value: Any) -> Any:
         return [encode_value(item) for item in value]
     if isinstance(value, dict):
         return {"dict": [encode_value(item) for item in value.items()]}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
     return value
 
 
@@ -82,4 +85,6 @@ def decode_value(data: Any) -> Any:
         return int(content, 16)
     if tag == "dict":
         return dict(decode_value(content))
+    if tag == "bytes":
+        return base64.b64decode(content)
     raise ValueError(f"unknown tag {tag!r}")

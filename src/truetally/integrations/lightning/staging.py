@@ -72,7 +72,8 @@ class StagingTally(HostedTally):
     def merged(self, states: States) -> Report:
         """Return the report of all ranks' states, outside any window. Every rank must call this."""
         packed: Iterable[bytes] = self.gather(wire.pack(wire.Message(states, NO_TIME)))
-        return as_report(merge([wire.unpack(message) for message in packed]))
+        report = as_report(merge([wire.unpack(message) for message in packed]))
+        return self._ledger.collector.peeked(report)
 
     @property
     def _window(self) -> States:

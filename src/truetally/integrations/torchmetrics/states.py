@@ -1,7 +1,7 @@
 """A metric's sums as a state, and on their way to one from a device."""
 
 import copy
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
@@ -16,6 +16,7 @@ from truetally.integrations.torchmetrics.precision import InFloat64
 from truetally.integrations.torchmetrics.sums import AS_LOGITS, LOGITS, NANS, Sums, count_in
 from truetally.recording.deferred import Deferred
 from truetally.states import State, Undefined
+from truetally.states.collected import flattened
 from truetally.states.state import Readings
 
 # A state holds only numbers, so it finds the metric that reads them by its signature.
@@ -49,7 +50,7 @@ class MetricSums(State, kind="torchmetrics"):
         except RuntimeError as error:  # a user's own may mix in float32 tensors
             reraise_interruption(error)
             result = self._compute()
-        readings = {key or "value": value for key, value in _numbers(result)}
+        readings = dict(flattened(result))
         return readings | ({"nonfinite": self.sums[NANS]} if self.sums.get(NANS) else {})
 
     def _compute(self) -> Any:
@@ -113,13 +114,3 @@ def _dtype(array: Any) -> torch.dtype:
 
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
-
-
-def _numbers(result: Any, key: str = "") -> Iterator[tuple[str, float]]:
-    if isinstance(result, Tensor):
-        result = result.item() if result.numel() == 1 else result.tolist()
-    if not isinstance(result, Mapping | tuple | list):
-        yield key, result
-        return
-    for name, part in result.items() if isinstance(result, Mapping) else enumerate(result):
-        yield from _numbers(part, f"{key}/{name}" if key else str(name))

@@ -12,6 +12,8 @@ from truetally.integrations.torchmetrics.states import METRICS, Pending
 from truetally.integrations.torchmetrics.updates import update_for
 from truetally.recording.deferred import Deferred
 
+_COLLECT = "use tally.collect(name, metric, predictions, targets)"
+
 
 class Summed:
     """Wraps a metric. Calling it with one batch gives that batch's state, for `tally.add`.
@@ -30,7 +32,8 @@ class Summed:
 
     def __init__(self, metric: Metric) -> None:
         if not isinstance(metric, Metric):
-            raise TypeError(f"Summed takes one torchmetrics Metric, not a {type(metric).__name__}")
+            given = type(metric).__name__
+            raise TypeError(f"Summed takes one torchmetrics Metric, not a {given}; {_COLLECT}")
         self._metric = _fresh(metric)
         _check(_fresh(metric))
         self._signature = _signature(self._metric)
@@ -70,7 +73,9 @@ def _check(metric: Metric) -> None:
     """Raise unless the metric's states are sums from zero. This spoils the metric."""
     name, defaults = type(metric).__name__, metric.metric_state
     if not defaults or any(isinstance(child, Metric) for child in metric.children()):
-        raise TypeError(f"{name} keeps its states in other metrics; wrap each of those instead")
+        raise TypeError(
+            f"{name} keeps its states in other metrics; wrap each of those, or {_COLLECT}"
+        )
     wrong = [key for key, s in defaults.items() if not isinstance(s, Tensor) or s.any()]
     if not wrong:
         # The metric shows how it merges, if two ranks seem to hold 2 and 3.
@@ -80,13 +85,13 @@ def _check(metric: Metric) -> None:
     if wrong:
         raise TypeError(
             f"{name}'s state {wrong[0]!r} is not a sum from zero, so it cannot be merged exactly; "
-            "a curve such as AUROC has summed states when given thresholds="
+            f"{_COLLECT}, or give a curve such as AUROC thresholds="
         )
     is_ssim = any("StructuralSimilarity" in cls.__name__ for cls in type(metric).__mro__)
     if is_ssim and getattr(metric, "data_range", 1) is None:
         raise TypeError(
             f"{name} would take its range from each batch, so its value would depend on the "
-            "batch size; give it data_range="
+            f"batch size; give it data_range=, or {_COLLECT}"
         )
 
 
