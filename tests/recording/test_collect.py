@@ -96,6 +96,14 @@ def test_the_log_has_figures_and_no_rows(tmp_path):
     assert (tmp_path / "tally.jsonl").stat().st_size < 10_000
 
 
+def test_the_console_shows_each_figure(capsys):
+    tally = tt.Tally()
+    tally.collect("x", lambda rows: {"low": min(rows), "high": max(rows)}, [123, 456])
+    tally.flush(1)
+    printed = "".join(capsys.readouterr())
+    assert "123" in printed and "456" in printed
+
+
 def test_an_open_windows_rows_survive_a_restart(tally):
     tally.collect("x", np.median, torch.tensor([1.0, 2.0]))
     tally.collect("forgotten", len, [1])

@@ -1,5 +1,6 @@
 """A signal's handler may run after any call that a flush makes, and save the Tally or raise."""
 
+import contextlib
 import itertools
 import sys
 
@@ -84,6 +85,34 @@ def test_a_save_in_the_middle_of_a_recording_counts_nothing_twice(record):
         finally:
             sys.setprofile(None)
         assert tally.flush(1).states["x"].total == 2, moment
+        if next(seen) <= moment:
+            break
+    assert moment > 20
+
+
+@pytest.mark.parametrize("raises", [True, False])
+def test_collected_rows_count_once(raises):
+    for moment in itertools.count():
+        tally, seen = tt.Tally(sinks=[]), itertools.count()
+        tally.collect("x", len, [1])
+        tally.share()
+        tally.collect("x", len, [2])
+
+        def handler(frame, event, _, moment=moment, tally=tally, seen=seen):
+            is_ours = "collecting/" in frame.f_code.co_filename
+            if event in ("call", "c_return") and is_ours and next(seen) == moment:
+                if raises:
+                    raise Interrupted
+                tally.state_dict()
+
+        sys.setprofile(handler)
+        try:
+            with contextlib.suppress(Interrupted):
+                tally.flush(1)
+        finally:
+            sys.setprofile(None)
+        tally.flush(1)
+        assert tally.total()["x"] == 2, moment
         if next(seen) <= moment:
             break
     assert moment > 20

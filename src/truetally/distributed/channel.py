@@ -59,7 +59,8 @@ class Channel:
 
     def _advance(self, payload: bytes, progress: Any, stage: int, attempt: Any) -> None:
         if attempt is None:
-            self._capacity = progress[self][1]
+            if progress[stage] is None:  # as below
+                self._capacity = progress[self][1]
             message = (_HEADER + len(payload)).to_bytes(_HEADER, "little") + payload
             collective, *arguments = self._load(message[: self._capacity])
             attempt = starmap(collective, [arguments]), []

@@ -115,6 +115,10 @@ class HostedTally(Tally):
         """Tell whether an earlier window of this run, resumes included, has a metric."""
         return self._scopes.key(name) in self.total().states
 
+    def open_keys(self) -> list[str]:
+        """Return the open window's metrics, at no cost in `collect`'s functions."""
+        return list(self._ledger.peek(computes=False).states)
+
     def flush_at(self, step: int) -> Report:
         """Flush, never at an earlier step: loading the best model sets a trainer's step back."""
         return self.flush(max(step, self.total().step))
@@ -122,7 +126,7 @@ class HostedTally(Tally):
     def flush_pending(self, step: int) -> None:
         """Flush if any rank has something to report. Every rank must call this."""
         self.share()
-        if self.peek().states:
+        if self.open_keys():
             self.flush_at(step)
 
     def take_unlogged(self) -> Report:

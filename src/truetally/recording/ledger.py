@@ -164,12 +164,13 @@ class Ledger:
         """Merge the ranks' parts, and keep them in the open window."""
         self.flush(0, "share")
 
-    def peek(self) -> Report:
-        """Return the open window."""
+    def peek(self, *, computes: bool = True) -> Report:
+        """Return the open window. Unless it `computes`, none of the user's functions runs."""
         with self._background.idle():
             self._catch_up()
             self._collect()
-            return derive(self.collector.peeked(self._snapshot()[0].shared), self._formulas)
+            window = self._snapshot()[0].shared
+            return derive(self.collector.peeked(window), self._formulas) if computes else window
 
     def total(self, window: str) -> Report:
         """Return a named total."""

@@ -261,7 +261,7 @@ class Recorder:
         """Record rows."""
         context.refuse_capture("collect()")
         scopes, key = self._scopes, self._scopes.key(name)
-        if scopes.paused or self._is_recomputed() or key in collector.refused:
+        if scopes.paused or self._is_recomputed():
             return
         try:
             functions.check(function)
@@ -270,13 +270,15 @@ class Recorder:
             scopes.names.claim(key, "collect()")
         except (TypeError, ValueError) as error:
             raise _named(error, "collect", name) from None
+        was_refused = key in collector.refused
         with scopes.observations.lock:
             if collector.admits(key, function, call.size, world_size):
                 scopes.window(discardable=True).add(slot, call.recorded())
                 scopes.observations.send_large_piles()
                 return
             scopes.window(discardable=False).add((key, ""), collector.refused[key])
-        warn(f"{key!r} is undefined in this window: {collector.refused[key].reason}")
+        if not was_refused:  # the flush may be hours away
+            warn(f"{key!r} is undefined in this window: {collector.refused[key].reason}")
 
     def _note_loss(self, name: str, loss: Any) -> None:
         node = getattr(loss, "grad_fn", None)

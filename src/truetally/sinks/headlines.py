@@ -5,10 +5,12 @@ import re
 from collections.abc import Mapping
 
 from truetally.report import Report
-from truetally.states import Auroc
+from truetally.states import Auroc, Collected
 
 # The readings that earn a place beside their metric. The run log has them all.
 _HEADLINES = re.compile(r"ppl|per_s|mfu|nonfinite|discarded|stderr|macro_f1|(top|pass@)\d+")
+# All that a function of `collect` returns is shown, unless it is a table or a curve.
+_FEW_FIGURES = 20
 
 # An error bound above this could change the third digit of its figure.
 SHOWN_ERROR = 1e-3
@@ -39,6 +41,9 @@ def headlines(report: Report, distances: Mapping[str, bool]) -> list[str]:
         for key, reading in report.readings().items()
         if not is_headline(reading) or (reading == "ppl" and _is_senseless(report, key, distances))
     }
+    for name, state in report.states.items():
+        if type(state) is Collected and len(state.figures) <= _FEW_FIGURES:
+            minor -= {f"{name}/{reading}" for reading in state.figures}
     return [key for key in report if key not in minor]
 
 

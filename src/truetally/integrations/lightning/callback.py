@@ -236,7 +236,7 @@ class TallyCallback(Callback):
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._leave_phase(is_whole=True)
         self._tally.share()
-        if self._tally.peek().states:
+        if self._tally.open_keys():
             values = figures(self._tally.flush_at(trainer.global_step), phase="predict")
             self._publish(trainer, values, logger_step(trainer))
 

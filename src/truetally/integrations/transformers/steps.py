@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from torch.nn import Module
 
+from truetally.integrations._code import names_tally
 from truetally.integrations._hosted import HostedTally
 from truetally.integrations._random_state import RandomState
 from truetally.integrations.transformers import (
@@ -32,6 +34,7 @@ Step = Callable[..., Any]
 
 _NOTHING = nullcontext()
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_LIBRARIES = "transformers.", "trl.", "truetally."
 _OF_BATCHES = "loss", "aux_loss", "experts", "tokens", "padded_tokens"
 _OUR_KEYS = {"guard", *_OF_BATCHES, logs.UNSPLIT, logs.UNWEIGHED, logs.FAULTS}
 
@@ -297,17 +300,25 @@ class Steps:
         """
         if self._from_trl or not filled.size or not filled.real % filled.size:
             return False
-        wants = self._shield.hook(self._counts_every_row)()
+        ask, is_only_batch = self._shield.hook, self._latest_loss is None
+        wants = ask(self._counts_every_row)() or (is_only_batch and ask(self._may_record)())
         can = isinstance(inputs, Mapping) and batches.has_rows(inputs, filled.size)
         ranks = gather_object([(wants, can and not self._shield.fault)])
         return any(wants for wants, _ in ranks) and all(can for _, can in ranks)
+
+    def _may_record(self) -> bool:
+        """Whether the user's code names the tally, the only sign there is before it has run."""
+        trainer = self._trainer
+        classes = (c for c in type(trainer).__mro__ if not c.__module__.startswith(_LIBRARIES))
+        function = SimpleNamespace(function=trainer.compute_loss_func)
+        return any(map(names_tally, (own_model(trainer), function, *classes)))
 
     def _counts_every_row(self) -> bool:
         """Whether there are figures that cannot be taken apart by row once the step has run."""
         if self.losses.weight is not None and not self._loss_is_trls and not self.losses.is_direct:
             return True
         prefix = f"{self._evaluation[1]}/" if self._evaluation else ""
-        keys = (k.removeprefix(prefix) for k in self._tally.peek().states if k.startswith(prefix))
+        keys = (k.removeprefix(prefix) for k in self._tally.open_keys() if k.startswith(prefix))
         return bool({key.partition("/")[0] for key in keys} - _OUR_KEYS - self._scorers.keys())
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 from truetally import limits
 from truetally.distributed.layout import ALONE, EVERYONE
@@ -27,12 +26,12 @@ class Collector:
         self._functions: dict[str, Function] = {}
         self._sizes: dict[str, int] = {}
         self.refused: dict[str, Invalid] = {}  # the keys that have outgrown this window
-        # A trainer peeks at the rows that it then flushes, and a function may be slow.
-        self._known: WeakKeyDictionary[Rows, dict[str, State]] = WeakKeyDictionary()
         self._is_computing = False
 
     def admits(self, key: str, function: Function, size: int, world_size: int) -> bool:
         """Note a call, and tell whether there is room for its rows."""
+        if key in self.refused:
+            return False
         self._functions[key] = function
         self._sizes[key] = self._sizes.get(key, 0) + size
         if sum(self._sizes.values()) <= limits.COLLECTED_BYTES // world_size:
@@ -90,15 +89,11 @@ class Collector:
         return history._replace(shared=shared), merged._replace(states=states)
 
     def _figures(self, rows: dict[str, Rows], given: Mapping[str, Function]) -> dict[str, State]:
-        found = {}
         try:
             self._is_computing = True
-            for key in filter(given.__contains__, rows):
-                known = self._known.setdefault(rows[key], {})
-                found[key] = known[key] = known.get(key) or functions.figures(given[key], rows[key])
+            return {key: functions.figures(given[key], rows[key]) for key in rows if key in given}
         finally:
             self._is_computing = False
-        return found
 
 
 def _rows(states: Mapping[str, State]) -> dict[str, Rows]:
