@@ -8,8 +8,8 @@ import pytest
 
 import truetally as tt
 from truetally.analysis import check
-from truetally.analysis.redaction import redacted
 from truetally.cli import main
+from truetally.redaction import redacted
 from truetally.runlog import Failure, Unused
 from truetally.states import Invalid
 

@@ -1,45 +1,13 @@
-"""One thing worth knowing about a run, and the words that findings share."""
+"""What the rules share: the `Finding`, and the words for its sentences."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from datetime import datetime
+from itertools import dropwhile
+from typing import Any
 
-Severity = Literal["error", "warning", "info"]
-SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+from truetally.report.finding import SEVERITIES, Finding, Severity
 
-
-@dataclass(frozen=True)
-class Finding:
-    """What happened to `key` at `step`: the `evidence` in plain words, and `advice` to try.
-
-    An `error` means that the run is lost, a `warning` that it needs a look, and `info` is no alarm.
-
-    >>> Finding("restart", "step", 500, "info", "Training was resumed.").message
-    'Training was resumed.'
-    """
-
-    kind: str
-    key: str
-    step: int
-    severity: Severity
-    evidence: str
-    advice: str = ""
-
-    @property
-    def message(self) -> str:
-        """The evidence and the advice."""
-        return f"{self.evidence} {self.advice}".rstrip()
-
-    @property
-    def is_alarm(self) -> bool:
-        """Whether this is a warning or an error."""
-        return self.severity != "info"
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the fields that `truetally check --json` prints."""
-        return {
-            name: getattr(self, name) for name in ("kind", "key", "step", "severity", "message")
-        }
+__all__ = ["SEVERITIES", "Finding", "Severity"]
 
 
 def shown(value: Any) -> str:
@@ -71,3 +39,22 @@ def listed(items: Sequence[str], most: int = 4) -> str:
 def at_steps(steps: Any) -> str:
     """Write `at step 20`, or `at steps 20 and 30`."""
     return f"at step{'s' if len(steps) > 1 else ''} {listed([f'{step:,}' for step in steps])}"
+
+
+def time_of_day(unix_time: float) -> str:
+    """Write a moment in the reader's time zone."""
+    return datetime.fromtimestamp(unix_time).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def duration(seconds: float) -> str:
+    """Write a span of time in its two largest units.
+
+    >>> duration(0.52), duration(42.2), duration(300), duration(90_000)
+    ('0.5 s', '42 s', '5 min', '1 d 1 h')
+    """
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    whole = round(seconds)
+    counts = whole // 86400, whole // 3600 % 24, whole // 60 % 60, whole % 60
+    parts = list(dropwhile(lambda p: not p[0], zip(counts, ("d", "h", "min", "s"), strict=True)))
+    return " ".join(f"{count:,} {unit}" for count, unit in parts[:2] if count)

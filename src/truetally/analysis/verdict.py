@@ -6,7 +6,7 @@ from truetally.analysis.checks.coverage import main_curve
 from truetally.analysis.checks.learning import is_yet_to_fall
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import SEVERITIES, Finding, counted
-from truetally.analysis.redaction import redacted
+from truetally.redaction import redacted
 
 CLEAN = "No problems found"
 _FEWEST_VALUES = 10  # with fewer, the noise is unknown, and only gross faults show
@@ -22,6 +22,8 @@ def verdict(curves: Curves, findings: Sequence[Finding]) -> str:
         return "Nothing is logged yet"
     if "died" in kinds:
         return "No alarms, but it failed after training"
+    if curves.run.ending == "interrupted":
+        return "No alarms, but it was interrupted"
     if "unjudged" in kinds:
         return "No alarms, but no loss that should fall was judged"
     if len(leading.finite) < _FEWEST_VALUES:
@@ -32,7 +34,7 @@ def verdict(curves: Curves, findings: Sequence[Finding]) -> str:
         return f"No alarms, but the loss has not fallen yet ({values})"
     if curves.run.unused:
         return f"{CLEAN} in what was read"
-    return CLEAN + " so far" * ("unfinished" in kinds)
+    return CLEAN + " so far" * ("unfinished" in kinds or curves.run.ending == "running")
 
 
 def reservation(curves: Curves) -> str:

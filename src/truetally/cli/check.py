@@ -10,9 +10,9 @@ from truetally.analysis.checks import findings_in
 from truetally.analysis.checks.coverage import judged, keys_judged
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import SEVERITIES, listed
-from truetally.analysis.redaction import redacted
 from truetally.analysis.verdict import reservation, verdict
 from truetally.cli.reading import ALARM, add_run, describe, paragraph, read_runs, say, wrapped
+from truetally.redaction import redacted
 
 Judged = tuple[Curves, list[Finding]]
 

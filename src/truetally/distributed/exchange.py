@@ -64,6 +64,14 @@ class Exchange:
             self._link, self._world = link, weakref.ref(dist.group.WORLD)
         return self._link
 
+    def known_ranks(self) -> tuple[int, Sequence[int]]:
+        """Return this process's place among the ranks, and those. Any thread may ask."""
+        if self._link is not None:
+            return self._link.roster.rank, self._link.roster.members
+        if self._distributed and (dist := joined_distributed()) is not None:
+            return dist.get_rank(), range(dist.get_world_size())
+        return 0, (0,)
+
     def is_current(self) -> bool:
         """Tell whether the link was made under the present default group."""
         dist = joined_distributed()

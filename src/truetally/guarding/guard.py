@@ -1,6 +1,5 @@
 """`tt.guard`: its hooks' life, and what becomes of its findings."""
 
-import logging
 import operator
 import weakref
 from collections.abc import Sequence
@@ -9,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truetally.analysis.checks.guard import Judge
 from truetally.analysis.finding import Finding
-from truetally.errors import GuardError, printable, warn
+from truetally.errors import warn
 from truetally.guarding.notebook import Entries, Notebook
 from truetally.guarding.optimizers import innermost, is_optimizer
 from truetally.guarding.steps import Steps
 from truetally.guarding.tensors import shard
 from truetally.hooks import is_scripted
 from truetally.recording import Tally
+from truetally.recording.alarms import Stop, kinds_to_stop
 from truetally.report import Report
 from truetally.states import Mean
 from truetally.states.guard import FIRST_ROLLOUT, ROLLOUT_KL, Sighting
@@ -32,14 +31,14 @@ def guard(
     *,
     every: int = 100,
     replicas: bool = True,
-    stop: bool = False,
+    stop: Stop = False,
 ) -> "Guard":
     """Watch the training for faults that raise no error, and report each at a flush.
 
     Call it on every rank, with one model and one optimizer or with a list of either. The costly
     looks come on the first steps, on the first after a resume, and then once in `every` steps.
-    `replicas=False` is for replicas that differ by design. With `stop=True`, a flush that brings
-    an error raises `GuardError` on every rank, after the log is written.
+    `replicas=False` is for replicas that differ by design. `stop` is as for the Tally, and
+    holds until the guard is removed.
 
     >>> import truetally as tt
     >>> model, tally = nn.Linear(2, 1), tt.Tally(sinks=[])
@@ -61,6 +60,7 @@ def guard(
     if not isinstance(tally, Tally):
         raise TypeError("guard(model, optimizer, tally) takes a Tally third")
     check_every(every)
+    kinds_to_stop(stop)
     if tally in _GUARDED:
         raise ValueError(
             "this Tally has a guard already: remove() that one, or give one guard a list of "
@@ -86,16 +86,18 @@ class Guard:
         tally: Tally,
         every: int,
         replicas: bool,
-        stop: bool,
+        stop: Stop,
     ) -> None:
         self._model, self._tally = model, tally
-        self._every, self._replicas, self._stop = every, replicas, stop
+        self._every, self._replicas = every, replicas
         inner = [innermost(optimizer) for optimizer in optimizers]
         self._optimizers = list({id(one): one for one in inner if one is not None}.values())
-        self._judge, self._past = Judge(), Report()
+        self._past = Report()
+        self._findings: list[Finding] | None = None  # once it is removed
         self._steps: Steps | None = None
         self._removed = False
         self._subscription = tally.subscribe(self)
+        self._subscription.alarms.ask(Guard, stop)
         self._notebook = Notebook(tally, self._subscription, self._fail)
         _GUARDED.add(tally)
         if None in inner:
@@ -109,7 +111,8 @@ class Guard:
     @property
     def findings(self) -> list[Finding]:
         """What the flushes so far have brought, the gravest first. All ranks have the same."""
-        return self._judge.findings
+        live = self._subscription.alarms.watch.judge.findings
+        return live if self._findings is None else self._findings
 
     def rollout(self, sampler_logprobs: Any, trainer_logprobs: Any, *, mask: Any = None) -> None:
         """Compare the log-probabilities that the sampler and the trainer give the sampled tokens.
@@ -146,7 +149,8 @@ class Guard:
     def remove(self) -> None:
         """Take all hooks off. The findings so far stay."""
         if not self._removed:
-            self._removed = True
+            self._removed, self._findings = True, self.findings
+            self._subscription.alarms.ask(Guard, False)
             self._unhook()
             self._subscription.cancel()
             _GUARDED.discard(self._tally)
@@ -159,14 +163,7 @@ class Guard:
             self._start()
 
     def flushed(self, report: Report) -> None:
-        """Judge a window. The Tally calls this."""
-        brought = self._notebook.shield.call(self._judge.take, report) or []
-        alarms = [finding for finding in brought if finding.is_alarm]
-        for finding in alarms if self._tally.rank == 0 else ():
-            if not self._subscription.print(_line(finding)):
-                logging.getLogger("truetally").warning("%s", printable(_line(finding)))
-        if self._stop and (errors := [f for f in alarms if f.severity == "error"]):
-            raise GuardError("\n".join(printable(_line(error)) for error in errors))
+        """The Tally's live watch judges the guard's states."""
 
     def closed(self) -> None:
         """End with the Tally, which calls this."""
@@ -198,7 +195,3 @@ def _warn_of_scripts(model: nn.Module) -> None:
             f"the guard cannot see inside TorchScript, which {where} is: it finds no eval-mode "
             "there, and cannot tell an unused part from one that is cut off. All else is watched"
         )
-
-
-def _line(finding: Finding) -> str:
-    return f"guard {finding.severity}: {finding.kind}: {finding.message}"

@@ -105,7 +105,7 @@ class Failures:
             if self._harmless:
                 self._harmless -= 1
             # Ray relays a worker's exception without the line that opens its traceback.
-            elif self._open or (_cause(line) != "traceback" and (": " in line or follows_one)):
+            elif self._open or (cause_of(line) != "traceback" and (": " in line or follows_one)):
                 self._add(raw, line, number)
             self._open = max(0, self._open - 1)
             self.open_until = self.open_until if self._open else 0
@@ -125,7 +125,7 @@ class Failures:
 
     def _add(self, raw: str, line: str, number: int) -> None:
         text, self._unnamed = line.strip()[:_LONGEST_TEXT], None
-        self._found.append(Failure(_cause(line), text, number, rank=rank_of(raw)))
+        self._found.append(Failure(cause_of(line), text, number, rank=rank_of(raw)))
 
 
 def rank_of(raw: str) -> int | None:
@@ -134,6 +134,7 @@ def rank_of(raw: str) -> int | None:
     return int(named[named.lastindex or 0]) if named else None
 
 
-def _cause(line: str) -> Cause:
+def cause_of(line: str) -> Cause:
+    """Return what an exception's or a notice's line gives as the cause."""
     text = line[: 4 * _LONGEST_TEXT].lower()
     return next((cause for cause, sign in _CAUSES.items() if sign.search(text)), "traceback")

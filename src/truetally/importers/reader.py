@@ -109,6 +109,10 @@ def _run(attempt: Attempt, source: Source, loss: str | None) -> Run:
         errors=attempt.errors,
         roles=attempt.roles,
         unused=attempt.unused,
+        config=attempt.config,
+        origin=attempt.origin,
+        ending=attempt.ending,
+        noted=attempt.noted,
     )
     if loss is not None and found.exact:
         found.choose_loss(loss)

@@ -1,6 +1,7 @@
 """The roles of one run's keys, which depend on each other: a part alone is the whole loss."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from copy import copy
 
 from truetally.keys import kinds, names
 from truetally.keys.kinds import VALUE, Recorded
@@ -57,6 +58,13 @@ class Roles(Mapping[str, Role]):
 
     def __repr__(self) -> str:
         return f"Roles({self._roles})"
+
+    def among(self, keys: Collection[str]) -> "Roles":
+        """Return the roles of these keys, as they are beside all the others."""
+        some = copy(self)
+        some._roles = {key: role for key, role in self._roles.items() if key in keys}
+        some._by_role = {role: [k for k in ks if k in keys] for role, ks in self._by_role.items()}
+        return some
 
     def in_training(self, *roles: Role) -> list[str]:
         """Return training's keys of these roles. The first is the one that speaks for the run."""

@@ -17,6 +17,7 @@ from truetally.distributed.exchange import Exchange
 from truetally.distributed.merge import as_report, merge
 from truetally.distributed.wire import Message, Slot
 from truetally.errors import ExchangeError, GuardError, reraise_interruption, warn
+from truetally.recording.alarms import Alarms
 from truetally.recording.background import Background
 from truetally.recording.clock import Clock, Spent, as_elapsed, move
 from truetally.recording.collecting.collector import Collector
@@ -57,6 +58,7 @@ class _Part:
     """This rank's part of a window and, once it is sent, the call that sent it."""
 
     call, step, report = "flush", 0, NOTHING
+    window = NOTHING  # the report without derived values, which one rank may have alone
     link: "Link | None" = None
     functions: Mapping[str, Any] = {}  # of `collect`, if later calls may have replaced them
 
@@ -78,8 +80,11 @@ class Ledger:
         exchange: Exchange,
         outputs: Outputs,
         comparison: Comparison,
+        alarms: Alarms,
     ) -> None:
         self.exchange, self._outputs, self._comparison = exchange, outputs, comparison
+        self.alarms = alarms
+        self.flushed: Position | None = None  # after the latest flush
         self._history = History(Position(), {"run": Total(NOTHING)})
         self._formulas: dict[str, Formula] = {}
         self.collector = Collector()
@@ -108,6 +113,23 @@ class Ledger:
     def world_size(self) -> int:
         """The number of ranks that flush together."""
         return len(link.roster.members) if (link := self.exchange.link()) else 1
+
+    @property
+    def step(self) -> int:
+        """The step of the latest window."""
+        return self._history.totals["run"].step
+
+    @property
+    def is_anothers(self) -> bool:
+        """Whether this is a forked child's copy of a Tally that its parent flushes."""
+        return self._forked and self._owner != os.getpid()
+
+    def next_places(self) -> tuple[Position, Position]:
+        """Return where the next window will start from, and the branch that it will be on."""
+        now = self._history.position
+        return now if now.window else Position(now.run, self._branch), Position(
+            now.run, self._branch
+        )
 
     def derive(self, key: str, formula: Formula) -> None:
         """Compute a further figure for every report."""
@@ -214,14 +236,15 @@ class Ledger:
             self._history, self._open, self._shared_here = history, fresh, False
             self._equalled_by = "load"
             self.collector.end_window()
+            self.alarms.resume(is_same_run=bool(origin))
             self._branch, self._resumed, self._origin = branch, history.totals["run"].step, origin
             for listener in self.listeners:
                 listener.restored(history.total("run").then(history.shared))
             self._outputs.warn_once(misuse(history.shared, history.total("run")))
 
-    def close(self, stop_recording: Callable[[], None]) -> None:
+    def close(self, stop_recording: Callable[[], None], write_ending: Callable[[], None]) -> None:
         """Stop the recording, log or warn of what is pending, and let go of all that is open."""
-        if self._closed or (self._forked and self._owner != os.getpid()):
+        if self._closed or self.is_anothers:
             return
         self._closed = True
         stop_recording()
@@ -231,14 +254,14 @@ class Ledger:
         finally:
             for listener in self.listeners:
                 listener.closed()
+            write_ending()
             self.exchange.close()
-            if self.rank == 0:
-                self._outputs.close()
+            self._outputs.close(is_first=self.rank == 0)
         self._background.raise_error()
 
     def end_unclosed(self) -> None:
         """Log or warn of what is pending as `close` does, but leave all open."""
-        if self._closed or self._has_warned or (self._forked and self._owner != os.getpid()):
+        if self._closed or self._has_warned or self.is_anothers:
             return
         unsent = self._open.states or self._sent or self._aside or self._shared_here
         if not (unsent or self._unlogged or self._observations.holds_any()):
@@ -270,7 +293,7 @@ class Ledger:
         if self._closed:
             raise RuntimeError("this Tally is closed")
         self._owner, self.thread = self._owner or os.getpid(), threading.current_thread()
-        if self._forked and self._owner != os.getpid():
+        if self.is_anothers:
             raise RuntimeError("this Tally belongs to the process that forked this one")
         return self.exchange.link()
 
@@ -311,9 +334,10 @@ class Ledger:
             part, self._open, self._sent = self._open, fresh, self._open
             part.call, part.step, part.link = call, step, link
             self._finish(part, clock=clock)
-        if self.listeners and call == "flush":
+        if call == "flush":
             for listener in self.listeners:
                 listener.flushed(part.report)
+            self.alarms.stop_if_due()
         return part.report
 
     def _catch_up(self, *, wait: bool = False) -> None:
@@ -353,12 +377,14 @@ class Ledger:
         if self._sent is not part:
             return
         self._history, self._sent, self._shared_here = after, None, shared_here
-        self._branch, self._origin, part.report = merged.branch, "", window
+        self._branch, self._origin = merged.branch, ""
+        part.report = part.window = window
         self._equalled_by = part.call
         if part.states:
             self._has_recorded = True
         if closes:
             self._unlogged, self._resumed = (part, before, after.position, self._resumed), None
+            self.flushed = after.position
         self._publish()
         if link:
             self._outputs.warn_once(link.review(merged) + doubts)
@@ -371,8 +397,10 @@ class Ledger:
         writes = not part.link or part.link.roster.rank == 0
         try:
             self._publishing = True
-            report = part.report = derive(part.report, self._formulas)
+            report = part.report = derive(part.window, self._formulas)
             if writes and self._outputs.log and self._unlogged is unlogged:
+                if part.link:
+                    self._outputs.record.origin["world_size"] = len(part.link.roster.members)
                 self._outputs.log.write(report, before, after)
         except Exception as error:
             reraise_interruption(error)
@@ -384,6 +412,7 @@ class Ledger:
             self._unlogged = None
             if writes:
                 self._outputs.show(report, resumed)
+            self.alarms.take(part.window, speaks=writes)
             self._outputs.warn_once(misuse(report, self._history.totals["run"].latest))
 
     def _message(self, part: _Part, rank: int) -> Message:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from truetally.distributed.layout import Layout
-from truetally.recording.outputs import Outputs
+from truetally.recording.alarms import Alarms
 from truetally.recording.scopes import Scopes
 from truetally.recording.window import Reading, States
 from truetally.report import Report
@@ -27,9 +27,9 @@ class Subscription:
     """A listener's way back into the Tally."""
 
     def __init__(
-        self, scopes: Scopes, layout: Layout, outputs: Outputs, cancel: Callable[[], None]
+        self, scopes: Scopes, layout: Layout, alarms: Alarms, cancel: Callable[[], None]
     ) -> None:
-        self._scopes, self._outputs = scopes, outputs
+        self._scopes, self.alarms = scopes, alarms
         self.layout, self.cancel = layout, cancel
 
     def record(self, tensors: Sequence[Any], settle: Callable[[list[Any]], States]) -> None:
@@ -44,7 +44,3 @@ class Subscription:
             else:
                 for slot, state in settle([]):
                     observations.window.add(slot, state)
-
-    def print(self, line: str) -> bool:
-        """Print on each sink that is a console, and return whether there is one."""
-        return self._outputs.print(line)

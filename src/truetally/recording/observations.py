@@ -48,7 +48,7 @@ class Observations:
         self._held: Window | None = None  # what it has staged, if it has to wait
         self._retired: Window | None = None  # the last `staged`, in which a thread may yet record
         self.devices: dict[Any, Device] = {}
-        self.on_devices = False  # something has been recorded there since they were last read
+        self.on_devices = 0  # the calls that have recorded there since they were last read
         # Once a name's latest value has been on a device, all go there, which keeps their order.
         self.homes: dict[str, Any] = {}
         # A reading waits, is sent for along with all that wait, and is then settled into states.
@@ -104,6 +104,13 @@ class Observations:
         return bool(
             waiting or self.on_devices or any(b.numbers or b.state is not None for b in buffers)
         )
+
+    def mark(self) -> object:
+        """Return something that changes when anything is recorded. Any thread may ask."""
+        windows = self.window, self.staged
+        held = [(len(b.numbers), id(b.state)) for w in windows for b in list(w.buffers.values())]
+        piles = [(id(p), getattr(p, "size", 0)) for w in windows for p in list(w.pending.values())]
+        return held, piles, self.on_devices, len(self._waiting)
 
     def detach(self) -> "Observations":
         """Move all but the open step to a new holder, and start reading devices without waiting."""
@@ -193,7 +200,7 @@ class Observations:
             self._sweep()
             for device in self.devices.values():
                 device.hand_over(self._waiting)
-            self.on_devices = False
+            self.on_devices = 0
         waiting, fetch = self._waiting, list
         readings = self.window.readings() + waiting if everything else waiting
         if tensors := _tensors(readings):

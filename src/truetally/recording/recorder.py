@@ -338,7 +338,7 @@ class Recorder:
                 if not paused:
                     scopes.names.claim_metric(slot[0], metric, labels)
                     observations.window.buffer(slot)
-                    observations.on_devices = True
+                    observations.on_devices += 1
                 observations.device(like).record(metric, batches, labels, capturing)
         elif not paused:
             item: State | Groups | Pile

@@ -82,6 +82,10 @@ class Scopes:
                 self.names.claim(step.slot[0], "step()")
                 self.observations.count(step)
 
+    def mark(self) -> object:
+        """Return something that changes when a block opens or ends, or anything is recorded."""
+        return self._updates, self.observations.mark()
+
     def key(self, name: str) -> str:
         """Return a name with the current phase before it."""
         phase = self.observations.scope.phase

@@ -16,18 +16,22 @@ from typing_extensions import Self
 
 from truetally.distributed.exchange import Exchange
 from truetally.distributed.layout import Layout, Replicated
-from truetally.recording import ending
+from truetally.recording import exits
+from truetally.recording.alarms import Alarms, Stop
 from truetally.recording.comparison import Comparison
 from truetally.recording.deferred import Deferred
+from truetally.recording.ending import Ending
 from truetally.recording.ledger import Ledger
 from truetally.recording.listeners import Listener, Subscription
 from truetally.recording.outputs import Outputs
 from truetally.recording.recorder import Recorder
 from truetally.recording.scopes import Scopes
+from truetally.recording.stalls import Watchdog
 from truetally.recording.steps import Step
 from truetally.recording.window import FOLD_AT
 from truetally.reduce.operands import SCALARS, shape_of
 from truetally.report import Formula, Report
+from truetally.report.finding import Finding
 from truetally.states import (
     Auroc,
     Classification,
@@ -64,6 +68,11 @@ class Tally:
     mesh's `replicated_dims` hold the same data, which counts once. `timeout` is the seconds that
     a collective may take.
 
+    `config` (a mapping, a dataclass or an `argparse.Namespace`) and `total_steps` go in the log,
+    without any secret. A run that records nothing for `stall_after` seconds is reported as stalled.
+    With `stop=True`, a flush that brings an error raises `GuardError` on every rank, after the log
+    is written; a set of kinds stops on those alone.
+
     Values may be Python or NumPy numbers, arrays, or tensors of any real dtype on any device.
     `mask` leaves out elements, whatever they hold. `by` gives each element an index into
     `labels`, which adds `name/<label>`. `replicated` names the mesh dimensions along which ranks
@@ -88,17 +97,27 @@ class Tally:
         replicated_dims: str | Iterable[str] = (),
         timeout: float | timedelta | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        config: Any = None,
+        total_steps: int | None = None,
+        stall_after: float | None = 300,
+        stop: Stop = False,
     ) -> None:
+        if stall_after is not None and (isinstance(stall_after, bool) or not stall_after > 0):
+            raise ValueError(f"stall_after is a number of seconds or None, not {stall_after!r}")
         exchange = Exchange(group, mesh, distributed, timeout, run_dir)
         self._scopes = scopes = Scopes(clock)
-        self._layout, self._outputs = Layout(mesh, replicated_dims), Outputs(run_dir, sinks)
-        self._recorder = Recorder(scopes, self._layout, self._outputs)
-        comparison = Comparison(scopes.names, mesh is not None)
-        self._ledger = Ledger(
-            scopes.observations, scopes.clock, exchange, self._outputs, comparison
+        self._layout = Layout(mesh, replicated_dims)
+        self._outputs = outputs = Outputs(run_dir, sinks, config, total_steps)
+        self._recorder = Recorder(scopes, self._layout, outputs)
+        judges = Comparison(scopes.names, mesh is not None), Alarms(outputs, stop)
+        self._ledger = ledger = Ledger(
+            scopes.observations, scopes.clock, exchange, outputs, *judges
         )
+        self._watchdog = None
+        if stall_after is not None and (outputs.exist or self.world_size > 1):
+            self._watchdog = Watchdog(ledger, outputs, scopes.mark, stall_after)
+        self._ending = Ending(ledger, outputs, self._watchdog)
         _TALLIES.add(self)
-        ending.watch(self._ledger, self._outputs.has_services)
 
     @property
     def rank(self) -> int:
@@ -109,6 +128,11 @@ class Tally:
     def world_size(self) -> int:
         """The number of ranks that the Tally joins."""
         return self._ledger.world_size
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The alarms that the flushes have brought, the gravest first. All ranks have the same."""
+        return self._ledger.alarms.watch.findings
 
     @property
     def is_paused(self) -> bool:
@@ -393,7 +417,7 @@ class Tally:
         """Tell a listener, such as the guard, of every flush and every loaded state."""
         self._ledger.subscribe(listener)
         cancel = partial(self._ledger.unsubscribe, listener)
-        return Subscription(self._scopes, self._layout, self._outputs, cancel)
+        return Subscription(self._scopes, self._layout, self._ledger.alarms, cancel)
 
     def flush(self, step: int) -> Report:
         """Close the window, merge all ranks, and write the log and the sinks.
@@ -401,6 +425,7 @@ class Tally:
         Every rank must call this, and each gets the same report, at the highest of their steps.
         """
         self._scopes.warn_if_in_step()
+        exits.went_on()
         return self._ledger.flush(step)
 
     def flush_async(self, step: int) -> "Future[Report]":
@@ -439,8 +464,11 @@ class Tally:
         self._ledger.load_state_dict(state_dict)
 
     def close(self) -> None:
-        """Close the sinks. One process logs what is still pending; several ranks warn of it."""
-        self._ledger.close(self._scopes.close)
+        """Log how the run ended, and close the sinks. It never communicates.
+
+        One process logs what is still pending, and several ranks warn of it.
+        """
+        self._ledger.close(self._scopes.close, self._ending.close)
 
     def __enter__(self) -> Self:
         return self
@@ -450,8 +478,8 @@ class Tally:
 
     def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """A Tally that goes out of scope unclosed does as it would at the end of the program."""
-        if not _is_finalizing() and hasattr(self, "_ledger") and self._outputs.exist:
-            ending.end(self._ledger)
+        if not _is_finalizing() and hasattr(self, "_ending") and self._outputs.exist:
+            self._ending.end_unclosed()
 
     def __deepcopy__(self, memo: Any) -> Self:
         """A copy of a model that holds a Tally records in the same one."""

@@ -7,6 +7,7 @@ import errno
 import os
 import sys
 import threading
+import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from pathlib import Path
 from truetally.errors import InputError
 
 FILE_NAME = ".tally.lock"
+_TURN_TRIES = 300
+_PAUSES = (0, 0.01, 0.1)  # seconds before each try, since a reader holds the lock for a moment
 
 
 class FolderLock:
@@ -57,7 +60,11 @@ class FolderLock:
         self._close = weakref.finalize(self, os.close, descriptor)
         self._close.atexit = False  # a Tally may yet be closed by another exit handler
         try:
-            if not _took(descriptor, shared=only_try):
+            for pause in _PAUSES:
+                time.sleep(pause)
+                if _took(descriptor, shared=only_try):
+                    break
+            else:
                 raise InputError(
                     f"another process is writing its run log in {self._file.parent}; "
                     "stop it, or choose another folder"
@@ -71,6 +78,25 @@ class FolderLock:
         self._locked = None
         if self._close is not None:
             self._close()
+
+
+def is_held(folder: Path) -> bool:
+    """Say whether another process is writing in a folder, as far as its file system can tell."""
+    if (own := _LOCKS.get(folder.resolve())) and own._locked:
+        return False
+    try:
+        with (folder / FILE_NAME).open("rb") as file:
+            return not _took(file.fileno(), shared=True)
+    except OSError:
+        return False
+
+
+def wait_for_turn(descriptor: int) -> None:
+    """Lock an open file until it is closed, or go on without after a few seconds."""
+    for _ in range(_TURN_TRIES):
+        if _took(descriptor, shared=False):
+            return
+        time.sleep(0.01)
 
 
 def _took(descriptor: int, *, shared: bool) -> bool:

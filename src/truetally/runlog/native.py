@@ -11,14 +11,16 @@ from typing import Any
 from truetally import limits
 from truetally.errors import InputError
 from truetally.report import Report
+from truetally.runlog.launches import Launch, failure_in
 from truetally.runlog.lines import Block, Damage, is_chatter, numbered, plain
-from truetally.runlog.run import Attempt, Gap, Restart
+from truetally.runlog.run import Attempt, Failure, Gap, Restart
 from truetally.runlog.windows import MALFORMED, Keys, StoredWindow
 from truetally.runlog.writer import FORMAT
 from truetally.states.codec import decode_value
 
 _PLAIN_NUMBERS = {int, float}
 _AFTER_THE_VALUES = '},"elapsed":{"seconds"'
+_LAST_TIME = 1e11  # in the year 5138, and so still a date
 _FIELDS_AND_READINGS = 64  # more than a state of any built-in kind has
 
 
@@ -30,6 +32,7 @@ class _Branch:
     windows: dict[int, Report] = field(default_factory=dict)
     follows: "_Branch | None" = None  # the head of its run when it began
     restart: Restart | None = None
+    launch: Launch = field(default_factory=Launch)
 
     def restarts(self) -> list[Restart]:
         """Return those of its run so far, superseded branches' too."""
@@ -63,11 +66,12 @@ def parse(blocks: Iterable[Block], damage: Damage) -> Sequence[Attempt]:
     for number, line in numbered(blocks):
         if _has_too_many_keys(line):
             damage.note(number, f"has more keys than the limit of {limits.WINDOW_KEYS:,}")
-        elif not log.takes(line):
+        elif not log.takes(line, number):
             line = plain(line)
             start = line.find('{"')
-            if not (log.takes(line[start:]) if start >= 0 else is_chatter(line)):
+            if not (log.takes(line[start:], number) if start >= 0 else is_chatter(line)):
                 damage.note(number)
+    log.close()
     return log
 
 
@@ -91,6 +95,9 @@ class _Log(Sequence[Attempt]):
         self._heads: dict[str, _Branch] = {}
         self._latest: _Branch | None = None
         self._overlapping: set[str] = set()
+        self._unflushed: _Branch | None = None  # a launch since the last window
+        # From ranks that failed before the first flush told them the branch, with the time.
+        self._strays: list[tuple[float, Failure]] = []
 
     def __len__(self) -> int:
         return len(self._heads)
@@ -101,14 +108,40 @@ class _Log(Sequence[Attempt]):
         jumps = enumerate(pairwise([0, *windows]))
         gaps = [Gap(place, b - a - 1) for place, (a, b) in jumps if b > a + 1]
         overlaps = run in self._overlapping
-        return Attempt(list(windows.values()), head.restarts(), gaps=gaps, overlaps=overlaps)
+        latest = self._unflushed or self._latest
+        launch = (latest if latest and latest.run == run else head).launch
+        ending = launch.ending(self._file, latest is not None and latest.launch is launch)
+        return Attempt(
+            list(windows.values()),
+            head.restarts(),
+            gaps=gaps,
+            overlaps=overlaps,
+            planned_steps=launch.planned_steps,
+            finished=ending == "finished" or None,
+            errors=launch.errors,
+            config=launch.config,
+            origin=launch.origin,
+            ending=ending,
+            noted=list(launch.findings.values()),
+        )
 
-    def takes(self, line: str) -> bool:
-        """Add a header or a window. Return false if the line is neither."""
+    def close(self) -> None:
+        """Make a last launch that never flushed the latest run. If it resumed one, it ends that."""
+        last = self._unflushed
+        if strays := [
+            error for when, error in self._strays if not last or when > last.launch.began
+        ]:
+            last = self._unflushed = last or _Branch("")
+            last.launch.errors[:0] = strays
+        if last is not None:
+            self._heads[last.run] = self._heads.pop(last.run, last)
+
+    def takes(self, line: str, number: int) -> bool:
+        """Add a header, a note or a window. Return false if the line is none of those."""
         try:
             record = json.loads(line)
             if "truetally" in record:
-                self._open(record)
+                self._open(record, number)
             else:
                 self._add(record, line)
         except InputError:
@@ -117,16 +150,22 @@ class _Log(Sequence[Attempt]):
             return False
         return True
 
-    def _open(self, header: dict[str, Any]) -> None:
+    def _open(self, header: dict[str, Any], line: int) -> None:
         if header["truetally"] > FORMAT:
             raise InputError(
                 f"{self._file} has log format {header['truetally']}, and this truetally reads up "
                 f"to {FORMAT}; upgrade truetally"
             )
+        if header["branch"] is None:
+            self._strays.append((float(header["time"]), failure_in(header, line)))
+            return
         run = str(header["run"])
         parent = self._branches.get(header.get("resumes", ""), self._heads.get(run))
         branch = _Branch(parent.run if parent else run, parent, int(header.get("after", 0)))
-        self._branches.setdefault(header["branch"], branch)  # a header may be written twice
+        branch = self._branches.setdefault(header["branch"], branch)  # it may be written twice
+        branch.launch.take(header, line)
+        if "origin" in header and not branch.windows:
+            self._unflushed = branch
 
     def _add(self, record: dict[str, Any], line: str) -> None:
         number, name, report = int(record["window"]), record["branch"], self._window(record, line)
@@ -139,7 +178,11 @@ class _Log(Sequence[Attempt]):
             if branch is not self._latest:
                 self._turn_to(branch, str(name))
             self._reached[branch.run] = self._steps[branch.run, number] = report.step
-        branch.windows[number] = report
+        branch.windows[number], self._unflushed, self._strays = report, None, []
+        if report.time is not None:
+            launch = branch.launch
+            launch.latest = report.time
+            launch.longest_window = max(launch.longest_window, report.seconds)
 
     def _turn_to(self, branch: _Branch, name: str) -> None:
         """Make a branch the head of its run, and that run the latest."""
@@ -170,7 +213,10 @@ class _Log(Sequence[Attempt]):
         # The values are half of a line, and need not be kept twice.
         cut = line.find(_AFTER_THE_VALUES)
         text = "{" + line[cut + 2 :] if 0 <= cut < line.rfind('"states":{') else line
-        return StoredWindow(step, self._shapes.setdefault(keys, keys), numbers, seconds, text)
+        window = StoredWindow(step, self._shapes.setdefault(keys, keys), numbers, seconds, text)
+        if type(when := record.get("time")) is float and 0 < when < _LAST_TIME:
+            window.time = when
+        return window
 
 
 def _figure(data: Any) -> float:

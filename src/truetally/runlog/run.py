@@ -1,6 +1,7 @@
 """A run, as read from its log."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +12,7 @@ from truetally.errors import InputError, missing_extra, warn
 from truetally.keys import Role, Roles
 from truetally.keys.kinds import SPOILED, Recorded
 from truetally.report import Formula, Report, derive
+from truetally.report.finding import Finding
 from truetally.report.report import WALL_SHARE
 from truetally.runlog import table
 from truetally.runlog.printed import PrintedRows
@@ -19,6 +21,15 @@ from truetally.runlog.windows import cannot_merge, figures_of, states_of, total_
 OWN_FORMAT = "truetally"
 
 Cause = Literal["out-of-memory", "timeout", "killed", "failed-write", "nonfinite", "traceback"]
+Ending = Literal["finished", "failed", "interrupted", "running", "killed", "unknown"]
+
+# What a rank or a launcher says when another rank has gone.
+_ECHO = re.compile(
+    r"ChildFailedError|ProcessExitedException|ProcessRaisedException|CalledProcessError|"
+    r"Connection (closed|reset) by|Broken ?pipe|remote process exited|ncclRemoteError|"
+    r"communicator was aborted|ActorDiedError|terminate called|DistNetworkError|ExchangeError",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -39,10 +50,10 @@ class Gap:
 
 @dataclass(frozen=True)
 class Failure:
-    """An error that a console log shows at `line`, whose `text` is the line that tells of it.
+    """An error that a log shows at `line`, whose `text` is the line that tells of it.
 
-    `step` is the last that training had reached by then, and `rank` the one that printed it.
-    Either is `None` if the log does not say.
+    `step` is the last that training had reached by then, and `rank` the one that it came from.
+    Either is `None` if the log does not say. `where` is the place in the program, if that is known.
     """
 
     cause: Cause
@@ -50,6 +61,17 @@ class Failure:
     line: int
     step: int | None = None
     rank: int | None = None
+    where: str = ""
+
+    @property
+    def is_echo(self) -> bool:
+        """Whether it only tells that another process has gone."""
+        return _ECHO.search(self.text) is not None
+
+    @property
+    def is_interruption(self) -> bool:
+        """Whether it is a Ctrl-C."""
+        return "KeyboardInterrupt" in self.text
 
 
 @dataclass(frozen=True)
@@ -93,6 +115,10 @@ class Attempt:
     errors: list[Failure] = field(default_factory=list)
     roles: dict[str, Role] = field(default_factory=dict)
     unused: Unused | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    origin: dict[str, Any] = field(default_factory=dict)
+    ending: Ending | None = None
+    noted: list[Finding] = field(default_factory=list)
 
 
 class Run(Sequence[Report]):
@@ -102,10 +128,12 @@ class Run(Sequence[Report]):
     the unit of each key for which the log's format fixes one, such as bits for fairseq's losses.
     `gaps` says where windows are missing, and `steps_back` at which indices the step falls.
 
-    Another tool's log may also give `planned_steps`, say that training `finished`, and show
-    `errors`, in the order printed. The first two are `None` where it does not say. `unused`
-    tells of its lines that had a loss and were not used. The argument `roles` declares what keys
-    mean, and the attribute has every key's role.
+    `config` has the settings under dotted keys, and `origin` the command, commit, seed, versions
+    and devices. `ending` says how the run ended, and `errors` are in the order written. `finished`
+    says that training came to its end, whatever came after; it and `planned_steps` are `None` where
+    the log does not say. `noted` are the findings that the log holds, such as a stall. `unused`
+    tells of lines that had a loss and were not used. The argument `roles` declares what keys mean,
+    and the attribute has every key's role.
 
     >>> from truetally.states import Mean
     >>> run = Run([Report({"loss": Mean(4, 1)}, step=1), Report({"loss": Mean(6, 3)}, step=2)])
@@ -127,6 +155,10 @@ class Run(Sequence[Report]):
         errors: Iterable[Failure] = (),
         roles: Mapping[str, Role] | None = None,
         unused: Unused | None = None,
+        config: Mapping[str, Any] | None = None,
+        origin: Mapping[str, Any] | None = None,
+        ending: Ending | None = None,
+        noted: Iterable[Finding] = (),
     ) -> None:
         self._reports: Sequence[Report]
         steps: Sequence[int]
@@ -145,7 +177,28 @@ class Run(Sequence[Report]):
         self.finished = finished
         self.errors = tuple(errors)
         self.unused = unused
+        self.config, self.origin = dict(config or {}), dict(origin or {})
+        self.ending: Ending = ending or self._ending_as_printed()
+        self.noted = tuple(noted)
         self._declared = dict(roles or {})
+
+    def _ending_as_printed(self) -> Ending:
+        if self.finished:
+            return "finished"
+        # Training that went on after an error has survived it.
+        last = [e for e in self.errors if not self or (e.step or 0) >= self[-1].step]
+        if not (own := [error for error in last if not error.is_echo] or last):
+            return "unknown"
+        if own[0].is_interruption:
+            return "interrupted"
+        return "killed" if own[0].cause == "killed" else "failed"
+
+    @cached_property
+    def times(self) -> tuple[float | None, ...]:
+        """The Unix time at which each window was written, or `None` if the log does not say."""
+        if columns_of(self) is not None:
+            return (None,) * len(self)
+        return tuple(getattr(report, "time", None) for report in self)
 
     @cached_property
     def roles(self) -> Roles:
@@ -161,7 +214,7 @@ class Run(Sequence[Report]):
             if shapes.pop(shape := figures_of(report)[0], True) is None:
                 # A spoiled state has one key, so a sound one after it makes a new shape.
                 if any(key not in keys or recorded.get(key) == SPOILED for key in shape):
-                    found = _recorded(report)
+                    found = recorded_in(report)
                     recorded |= {k: r for k, r in found.items() if r != SPOILED or k not in keys}
                 keys |= dict.fromkeys(shape)
         phases = [key.partition("/")[2] for key in keys if key.startswith(f"{WALL_SHARE}/")]
@@ -196,6 +249,7 @@ class Run(Sequence[Report]):
         """Compute `fn(report)` anew for every window and every total. Returns this run."""
         self._formulas[name] = fn
         vars(self).pop("roles", None)
+        self.times = self.times  # the new reports have none
         self._reports = [derive(report, {name: fn}) for report in self._reports]
         return self
 
@@ -249,7 +303,7 @@ def columns_of(run: Run) -> PrintedRows | None:
     return run._reports if isinstance(run._reports, PrintedRows) else None
 
 
-def _recorded(report: Report) -> dict[str, Recorded]:
+def recorded_in(report: Report) -> dict[str, Recorded]:
     """Return the kind and the reading of each key that has a state."""
     states, elapsed = states_of(report)
     found = {name: Recorded(state.kind) for name, state in states.items()}

@@ -54,12 +54,13 @@ class PrintedWindow(Window):
 class StoredWindow(Window):
     """A window of our own log. Its states stay JSON text until they are asked for."""
 
-    __slots__ = ("_seconds", "text")
+    __slots__ = ("_seconds", "text", "time")
 
     def __init__(self, step: int, keys: Keys, numbers: Figures, seconds: float, text: str) -> None:
         Window.__init__(self, step, keys, numbers)
         self._seconds = seconds
         self.text: str | None = text
+        self.time: float | None = None
 
     @property
     def seconds(self) -> float:

@@ -2,8 +2,9 @@
 
 from truetally.sinks.console import Console
 from truetally.sinks.mlflow import MLflow
+from truetally.sinks.notify import Notify
 from truetally.sinks.sink import Sink
 from truetally.sinks.tensorboard import TensorBoard
 from truetally.sinks.wandb import WandB
 
-__all__ = ["Console", "MLflow", "Sink", "TensorBoard", "WandB"]
+__all__ = ["Console", "MLflow", "Notify", "Sink", "TensorBoard", "WandB"]

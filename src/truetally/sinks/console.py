@@ -6,6 +6,7 @@ from typing import Any, Literal, TextIO
 
 from truetally.errors import printable_on
 from truetally.report import Report
+from truetally.report.finding import Finding
 from truetally.sinks.fairseq_lines import fairseq_lines
 from truetally.sinks.headlines import headlines, large_errors
 from truetally.sinks.sink import Sink
@@ -16,10 +17,10 @@ _NARROWEST = 7
 class Console(Sink):
     """Prints reports.
 
-    `total` is the last step, for the progress bar. `keys` picks and orders the columns; by
-    default they are every metric's value and headline readings. `stream` is standard output
-    unless given. The styles `simple` and `json` are fairseq's, with losses in bits; they count
-    epochs by `steps_per_epoch`.
+    `total` is the last step, for the progress bar; by default it is the Tally's `total_steps`.
+    `keys` picks and orders the columns; by default they are every metric's value and headline
+    readings. `stream` is standard output unless given. The styles `simple` and `json` are
+    fairseq's, with losses in bits; they count epochs by `steps_per_epoch`.
 
     >>> from truetally.states import Loss
     >>> Console(total=500).write(Report({"loss": Loss(6, 3)}, step=20))
@@ -41,7 +42,7 @@ class Console(Sink):
             raise ValueError(f"steps_per_epoch is 1 or more, not {steps_per_epoch!r}")
         self._style = style
         self._steps_per_epoch = steps_per_epoch
-        self._total = total
+        self._total = self._own_total = total
         self._keys = [keys] if isinstance(keys, str) else keys
         self._stream = stream
         self._step_width = _NARROWEST if total is None else len(str(total))
@@ -63,6 +64,13 @@ class Console(Sink):
             ):
                 self.print(line)
         self.advance(report.step)
+
+    def alert(self, finding: Finding) -> None:
+        self.print(f"truetally {finding}")
+
+    def note_run(self, name: str, total_steps: int | None) -> None:
+        if self._own_total is None and total_steps is not None:
+            self._total, self._step_width = total_steps, len(str(total_steps))
 
     def note_loss(self, name: str, is_distance: bool) -> None:
         """Learn whether a loss is a distance, such as a squared error, which has no perplexity."""

@@ -14,17 +14,22 @@ from typing import NamedTuple
 from truetally.errors import warn, without_secrets
 from truetally.private import Private
 from truetally.report import Report
+from truetally.report.finding import Finding
 
 BACKLOG = 4096  # reports that may wait; beyond it the oldest go
 FIRST_RETRY, LAST_RETRY = 1.0, 60.0
 
 
 class Parcel(NamedTuple):
-    """A report, when it was written, and the step that the run resumed from just before it."""
+    """A report, when it was written, and the step that the run resumed from just before it.
+
+    An alarm is a `finding`, beside an empty report.
+    """
 
     report: Report
     time: float
     resumed: int | None
+    finding: Finding | None = None
 
 
 class Destination:
@@ -82,7 +87,8 @@ class Courier:
 
     def post(self, parcel: Parcel) -> None:
         """Queue a parcel, without waiting."""
-        self.sender = threading.current_thread()
+        if parcel.finding is None:  # a stall is posted by another thread than the training's
+            self.sender = threading.current_thread()
         with self._lock:
             self._waiting.append(parcel)
             if len(self._waiting) > BACKLOG:

@@ -18,6 +18,7 @@ RESUMED_TAG = "truetally.resumed_from"
 # MLflow allows 250 characters, and `Series` may add 9. Counted in bytes, this also keeps a
 # request of 1,000 metrics under the server's 1 MB.
 _LONGEST_NAME = 240
+_LONGEST_TAG = 5000
 
 
 class MLflow(ServiceSink):
@@ -119,16 +120,19 @@ class _Tracker(Destination):
         run, entities = self._run, client("mlflow.entities")
         if self._client is None:
             self._client = self._connect(resumed=parcels[0].resumed is not None)
-        metrics, tags, milliseconds = [], [], run.milliseconds
-        for report, wall_time, resumed in parcels:
+        metrics, tags, milliseconds = [], {}, run.milliseconds
+        for report, wall_time, resumed, finding in parcels:
             if resumed is not None:
-                tags = [entities.RunTag(RESUMED_TAG, str(resumed))]
+                tags[RESUMED_TAG] = str(resumed)
+            if finding is not None:
+                tags[f"truetally.{finding.kind}.{finding.step}"] = str(finding)[:_LONGEST_TAG]
             # At one step the latest timestamp wins, and on a tie the largest value would. A retry
             # repeats the timestamps, which lets the store drop what it has already.
             milliseconds = max(int(wall_time * 1000), milliseconds + 1)
             for name, value in self._series.scalars(report).items():
                 metrics.append(entities.Metric(name, as_float(value), milliseconds, report.step))
-        self._client.log_batch(run.id, metrics=metrics, tags=tags, synchronous=True)
+        labels = [entities.RunTag(*tag) for tag in tags.items()]
+        self._client.log_batch(run.id, metrics=metrics, tags=labels, synchronous=True)
         run.milliseconds = milliseconds
 
     def finish(self, failed: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from truetally.errors import missing_extra
 from truetally.report import Report
+from truetally.report.finding import Finding
 from truetally.sinks.courier import Courier, Destination, Parcel
 from truetally.sinks.sink import Sink
 
@@ -23,7 +24,7 @@ class ServiceSink(Sink):
         self._patterns = None if keys is None else (keys,) if isinstance(keys, str) else (*keys,)
         if not all(isinstance(pattern, str) for pattern in self._patterns or ()):
             raise TypeError(f"keys takes patterns such as 'valid/*', not {keys!r}")
-        self._timeout = timeout
+        self._timeout, self._label = timeout, type(self).__name__
         self._courier: Courier | None = None
         self._resumed: int | None = None
 
@@ -31,10 +32,12 @@ class ServiceSink(Sink):
         # Refused here, since a parcel that can never be delivered would hold up all the others.
         if abs(report.step) >= 2**63 - 1:
             raise ValueError(f"{type(self).__name__} takes steps of 64 bits, not {report.step}")
-        if self._courier is None or not self._courier.open:
-            self._courier = Courier(type(self).__name__, self._destination(), self._timeout)
+        courier = self._open_courier()
         resumed, self._resumed = self._resumed, None
-        self._courier.post(Parcel(report, time.time(), resumed))
+        courier.post(Parcel(report, time.time(), resumed))
+
+    def alert(self, finding: Finding) -> None:
+        self._open_courier().post(Parcel(Report(step=finding.step), time.time(), None, finding))
 
     def rewind(self, step: int) -> None:
         self._resumed = step if self._resumed is None else min(step, self._resumed)
@@ -49,6 +52,11 @@ class ServiceSink(Sink):
     def __getstate__(self) -> dict[str, Any]:
         # Launchers pickle a trainer, sinks and all, to start its ranks.
         return self.__dict__ | {"_courier": None}
+
+    def _open_courier(self) -> Courier:
+        if self._courier is None or not self._courier.open:
+            self._courier = Courier(self._label, self._destination(), self._timeout)
+        return self._courier
 
     def _destination(self) -> Destination:
         """Return an unopened connection. This runs on the training thread and must not block."""

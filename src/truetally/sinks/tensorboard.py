@@ -20,7 +20,7 @@ class TensorBoard(ServiceSink):
     """Writes scalars and histograms to an event file in `log_dir`, in the background.
 
     `keys` are shell-style patterns that pick what is written. `close` waits at most `timeout`
-    seconds. After a resume, TensorBoard hides the steps that were superseded.
+    seconds. After a resume, TensorBoard hides the steps that were superseded. Alarms are text.
 
     >>> import tempfile, truetally as tt
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -92,7 +92,7 @@ class _EventFile(Destination):
         return self._files.GFile(os.path.join(self._folder, f"{name}.{os.getpid()}"), "wb")
 
     def _events(self, parcel: Parcel) -> Iterator[Any]:
-        report, wall_time, resumed = parcel
+        report, wall_time, resumed, finding = parcel
         if resumed is not None:
             # A session's start purges its own step and all later ones, but TensorBoard ignores
             # the first start that it meets. One that purges nothing takes that place.
@@ -106,5 +106,11 @@ class _EventFile(Destination):
         for tag, (_, edges, counts) in self._series.histograms(report).items():
             bounds = {"min": edges[0], "max": edges[-1], "num": sum(counts)}
             add(tag=tag, histo={**bounds, "bucket_limit": edges[1:], "bucket": counts})
+        if finding is not None:
+            # Indented, since the text is read as Markdown.
+            text = f"    {printable(str(finding))}".encode()
+            plugin = {"plugin_data": {"plugin_name": "text"}}
+            tensor = {"dtype": "DT_STRING", "string_val": [text]}
+            add(tag=f"truetally/{finding.kind}", metadata=plugin, tensor=tensor)
         if event.summary.value:
             yield event

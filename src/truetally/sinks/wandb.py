@@ -15,6 +15,7 @@ from truetally.sinks.service import TIMEOUT, ServiceSink, client
 from truetally.states.arithmetic import as_float
 
 STEP, RESUMED = "step", "resumed_from"
+_LONGEST_ALERT = 4096
 _RESERVED = (STEP, RESUMED, "_step", "_runtime", "_timestamp", "_wandb")
 
 
@@ -86,7 +87,11 @@ class _History(Destination):
                 self._run = self._start()
             finally:
                 self._starts_the_first = False
-        ((report, _, resumed),) = parcels
+        ((report, _, resumed, finding),) = parcels
+        if finding is not None:
+            level = "ERROR" if finding.severity == "error" else "WARN"
+            title = f"{finding.kind} at step {finding.step:,}"
+            self._run.alert(title, finding.message[:_LONGEST_ALERT], level, wait_duration=0)
         row: dict[str, Any] = {
             name: value if abs(value) < 2**63 else as_float(value)
             for name, value in self._series.scalars(report).items()

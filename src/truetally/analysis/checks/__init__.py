@@ -43,6 +43,14 @@ CHECKS: tuple[Callable[[Curves], Iterable[Finding]], ...] = (
     coverage.find,
 )
 
+# What a flush can bring, and so what `stop=` can name.
+LIVE_KINDS = (
+    *("divergence", "spike", "unstable", "stuck", "overfit", "unstable-validation"),
+    *("reward-collapse", "entropy", "kl", "length-cap", "no-spread", "likelihood-fall"),
+    *("gradient-norm", "loss-scale", "slowdown", "straggler", "underflow", "overflow"),
+    *guard.RULES,
+)
+
 
 def check(run: Run) -> list[Finding]:
     """Return a run's findings: the gravest first, and then by step.

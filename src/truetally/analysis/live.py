@@ -1,0 +1,185 @@
+"""The rules of `check`, run as the windows close.
+
+They are too slow for every window, so they run now and then, and at once when the loss or the
+reward moves. All that decides is in the windows, so every rank comes to the same findings.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from truetally.analysis import certainty
+from truetally.analysis.checks import CHECKS, coverage, ending, guard
+from truetally.analysis.curves import Curves
+from truetally.analysis.finding import SEVERITIES, Finding
+from truetally.analysis.recent import Recent
+from truetally.keys import Role, Roles
+from truetally.report import Report
+from truetally.states import Undefined
+
+_EVERY_WINDOWS, _EVERY_SECONDS = 40, 20  # whichever comes first
+_FEWEST_WINDOWS = 3  # through which a finding must stand
+# A finding must stand for as many steps again as it took to show, and for at least these.
+_FEWEST_STEPS, _FEWEST_STEPS_OF = 50, {"spike": 0, "nonfinite": 0, "stuck": 300}
+_MOST_SPIKES = 10
+
+_MEMORY = 0.1  # the weight of the latest value in a level
+_JUMP = 8  # times the usual distance from the level
+_UP, _FAR_UP = 0.15, 0.8  # as shares of the lowest level
+_SMALL = 0.1  # of the first value; near zero, a loss doubles by chance
+_WHEN_FAR_UP = range(8, 42, 2)  # windows in a row
+
+
+class _Level:
+    """Follows a loss cheaply, to tell when the rules should run. It decides nothing else."""
+
+    def __init__(self, value: float) -> None:
+        self.level = self.lowest = value
+        self.scatter, self.small = 0.0, _SMALL * abs(value)
+        self.up = self.spoiled = 0  # windows in a row
+
+    def wait(self, value: float) -> float:
+        """Take a value, and return within how many windows the rules should run."""
+        if not math.isfinite(value):
+            self.spoiled += 1
+            return 0 if self.spoiled <= _FEWEST_WINDOWS else math.inf
+        wait = 0 if self.spoiled else math.inf
+        distance, scale = value - self.level, max(abs(self.lowest), self.small)
+        if distance > _JUMP * self.scatter > 0 and distance > _UP * scale and not self.up:
+            wait = min(wait, _FEWEST_WINDOWS)
+        self.spoiled, self.up = 0, self.up + 1 if value - self.lowest > _UP * scale else 0
+        if self.up in _WHEN_FAR_UP and self.level - self.lowest > _FAR_UP * scale:
+            wait = 0
+        self.level += _MEMORY * distance
+        self.scatter += _MEMORY * (abs(distance) - self.scatter)
+        self.lowest = min(self.lowest, self.level)
+        return wait
+
+
+class _Since(NamedTuple):
+    """A finding first showed at this window, and is believed from this step on."""
+
+    window: int
+    ripe: int
+
+
+class Watch:
+    """Takes a run's windows in order, and gives each alarm once. `judge` has the guard's.
+
+    `calm` is the step of the last window whose losses were near their lowest.
+
+    >>> watch = Watch()
+    >>> losses = enumerate([2.0, 1.5, *[math.nan] * 3], start=1)
+    >>> [[f.kind for f in watch.take(Report(values={"loss": v}, step=s))] for s, v in losses]
+    [[], [], [], [], ['nonfinite']]
+    """
+
+    def __init__(self, judge: guard.Judge | None = None) -> None:
+        self.judge = judge or guard.Judge()
+        self.calm = 0
+        self._recent = Recent()
+        self._roles, self._signs = self._recent.roles, dict[str, int]()
+        self._levels: dict[str, _Level] = {}
+        self._showing: dict[tuple[str, str], _Since] = {}
+        self._told: dict[str, Finding] = {}
+        self._spikes: list[Finding] = []
+        self._window, self._seconds = 0, 0.0
+        self._due_window: float = _EVERY_WINDOWS
+        self._due_step, self._judged = math.inf, 0
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The alarms so far, the gravest first."""
+        alarms = [finding for finding in self.judge.findings if finding.is_alarm]
+        alarms += [f for f in self._told.values() if not _repeats(f, alarms)] + self._spikes
+        return sorted(alarms, key=lambda f: (SEVERITIES.index(f.severity), f.step))
+
+    def take(self, report: Report) -> list[Finding]:
+        """Judge the next window, and return the alarms that it brings."""
+        brought = [finding for finding in self.judge.take(report) if finding.is_alarm]
+        self._recent.add(report)
+        self._window, self._seconds = self._window + 1, self._seconds + report.seconds
+        self._follow(report)
+        is_ripe = report.step >= self._due_step and self._window >= self._judged + _FEWEST_WINDOWS
+        if is_ripe or self._window >= self._due_window or self._seconds >= _EVERY_SECONDS:
+            with np.errstate(all="ignore"):
+                brought += self._run_rules(report.step)
+        return brought
+
+    def _follow(self, report: Report) -> None:
+        if self._roles is not self._recent.roles:
+            self._roles = self._recent.roles
+            self._signs = _to_follow(self._roles)
+        is_calm = None
+        for key, sign in self._signs.items():
+            value = report.get(key)
+            if value is None or isinstance(value, Undefined):
+                continue
+            if key not in self._levels:
+                self._levels[key] = _Level(sign * value if math.isfinite(value) else math.nan)
+            level = self._levels[key]
+            if level.level != level.level and math.isfinite(value):
+                level = self._levels[key] = _Level(sign * value)
+            self._due_window = min(self._due_window, self._window + level.wait(sign * value))
+            is_calm = is_calm is not False and not (level.up or level.spoiled)
+        if is_calm:
+            self.calm = report.step
+
+    def _run_rules(self, step: int) -> list[Finding]:
+        curves = self._recent.curves()
+        self._judged, self._seconds = self._window, 0.0
+        self._due_window, self._due_step = self._window + _EVERY_WINDOWS, math.inf
+        earlier, self._showing, brought = self._showing, {}, []
+        now = int(curves.steps[-1])
+        rules = (find for find in CHECKS if find not in (ending.find, coverage.find))
+        for finding in (f for find in rules for f in find(curves) if self._is_new(f)):
+            name = finding.kind, finding.key
+            least = _FEWEST_STEPS_OF.get(finding.kind, _FEWEST_STEPS)
+            fresh = _Since(self._window, now + max(now - finding.step, least))
+            since = self._showing.setdefault(name, earlier.get(name, fresh))
+            if finding.severity != "error" or not certainty.is_lost(finding, curves):
+                if now < since.ripe or self._window < since.window + _FEWEST_WINDOWS:
+                    self._due_step = min(self._due_step, step + since.ripe - now)
+                    continue
+                finding = replace(finding, severity="warning")
+                if _may_pass(finding, curves) or not self._is_new(finding):
+                    continue
+            if finding.kind == "spike":
+                self._spikes.append(finding)
+                del self._showing[name]
+            else:
+                self._told[finding.kind] = finding
+            brought.append(finding)
+        return brought
+
+    def _is_new(self, finding: Finding) -> bool:
+        if not finding.is_alarm:
+            return False
+        if finding.kind == "spike":  # among thinned windows, one would be out of its context
+            since = max([self._recent.unbroken_since, *(spike.step for spike in self._spikes)])
+            return finding.step > since and len(self._spikes) < _MOST_SPIKES
+        return not _repeats(finding, [*self._told.values(), *self.judge.findings])
+
+
+def _to_follow(roles: Roles) -> dict[str, int]:
+    """Return the keys that show a run's health, each with the sign that makes it a loss."""
+    if rewards := roles.in_training(Role.REWARD):
+        return {rewards[0]: -1}
+    return dict.fromkeys(roles.training_losses, 1)
+
+
+def _may_pass(finding: Finding, curves: Curves) -> bool:
+    if finding.kind == "divergence" and finding.key in curves:
+        return certainty.is_warming_up(curves) or certainty.is_recovering(finding, curves)
+    if finding.kind == "nonfinite":  # a loss scaler overflows until it has found its scale
+        is_norm = curves.roles.get(finding.key) is Role.GRADIENT_NORM
+        return is_norm and curves.steps[-1] - finding.step < _FEWEST_STEPS
+    return finding.kind == "stuck" and certainty.is_warming_up(curves)
+
+
+def _repeats(finding: Finding, told: list[Finding]) -> bool:
+    kinds = ("nonfinite", "no-labels") if finding.kind == "nonfinite" else (finding.kind,)
+    gravity = SEVERITIES.index(finding.severity)
+    return any(f.kind in kinds and SEVERITIES.index(f.severity) <= gravity for f in told)
