@@ -87,7 +87,7 @@ def test_the_guard_fails_at_its_start_or_in_a_step(monkeypatch, part):
 
 def test_a_rule_fails_in_a_flush(monkeypatch):
     monkeypatch.setitem(rules.RULES, "nonfinite", broken)
-    assert_harmless(tt.guard, "guard is off")
+    assert_harmless(tt.guard, "live watch failed")
 
 
 def test_the_guard_fails_while_the_compiler_traces_it(monkeypatch):

@@ -22,5 +22,5 @@ def test_in_one_process(fault, tmp_path, monkeypatch, capsys):
 def test_on_two_ranks_the_console_shows_the_finding_once(tmp_path):
     command = [sys.executable, EXAMPLE, "replica-drift", "--out", tmp_path]
     printed = subprocess.check_output(command, text=True)
-    assert printed.count("guard error: replica-drift: After step 1, 0.weight on rank 1") == 1
+    assert printed.count("truetally error: replica-drift: After step 1, 0.weight on rank 1") == 1
     assert "The guard found replica-drift." in printed

@@ -50,7 +50,7 @@ def test_the_console_shows_a_finding_once_and_none_of_the_guards_states(parts, c
     assert (first.split(), second.split()) == tuple(
         ["step", step, "|", "loss", "1.000"] for step in "48"
     )
-    assert finding.startswith("guard error: stale-gradient: Step 2 added")
+    assert finding.startswith("truetally error: stale-gradient: Step 2 added")
     assert {key.partition("/")[0] for key in report} == {"loss", "layers"}
 
 

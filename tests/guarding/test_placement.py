@@ -138,4 +138,4 @@ def test_without_a_name_that_places_the_weights_it_warns_once_and_claims_nothing
 
 
 def test_stop_raises_the_same_error_on_every_rank(results):
-    assert results["stopped"].startswith("guard error: replica-drift: After step 1, 0.weight")
+    assert results["stopped"].startswith("error: replica-drift: After step 1, 0.weight")

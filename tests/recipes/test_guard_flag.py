@@ -39,5 +39,5 @@ def test_a_resume_that_loses_the_optimizer_is_shown(train_words, monkeypatch, ca
     )
     assert main([*words, "--max-update=10"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("guard warning: resume-reset: After the resume at step 6") == 1
+    assert printed.count("truetally warning: resume-reset: After the resume at step 6") == 1
     assert "Guard:      found resume-reset at update 6\n" in printed

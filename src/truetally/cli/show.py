@@ -13,6 +13,7 @@ from typing import NoReturn
 from truetally.analysis.checks import findings_in
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import counted
+from truetally.analysis.record import record_of
 from truetally.analysis.summary import (
     best_of,
     figure_text,
@@ -40,6 +41,7 @@ from truetally.states.arithmetic import as_float
 
 SPARK_WIDTH = 24
 POLL_SECONDS = 0.5
+MOST_SETTINGS = 12
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--from", dest="start", type=int, metavar="STEP", help="merge the windows after this step")
     add("--to", dest="stop", type=int, metavar="STEP", help="merge the windows up to this step")
     add("--keys", nargs="+", metavar="PATTERN", help="only these keys, such as 'valid/*'")
-    add("--all", action="store_true", help="minor readings and tensor statistics too")
+    add("--all", action="store_true", help="every setting, minor reading and tensor statistic")
     add("-f", "--follow", action="store_true", help="go on printing a live run's new windows")
 
 
@@ -58,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--follow goes with neither --from nor --to")
     if args.follow:
         curves = Curves(read_one(args.path, args, args.run))
-        say(*_summary(curves, _chosen(curves, args), narrowed=bool(args.keys)))
+        say(*_summary(curves, _chosen(curves, args), args))
         _follow(curves, args)
     runs = [Curves(found) for found in read_runs(args.path, args, args.run)]
     chosen = [_chosen(curves, args) for curves in runs]
@@ -70,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         if is_span:
             say(*_span(curves.run, keys, args.start, args.stop))
         else:
-            say(*_summary(curves, keys, narrowed=bool(args.keys)))
+            say(*_summary(curves, keys, args))
     return 0
 
 
@@ -82,8 +84,8 @@ def _chosen(curves: Curves, args: argparse.Namespace) -> list[str]:
     return keys if args.all else [key for key in keys if is_headline(curves, key)] or keys
 
 
-def _summary(curves: Curves, keys: Sequence[str], *, narrowed: bool) -> list[str]:
-    reports = curves.run
+def _summary(curves: Curves, keys: Sequence[str], args: argparse.Namespace) -> list[str]:
+    reports, narrowed, whole = curves.run, bool(args.keys), args.all
     total = reports.total() if reports.exact else None
     rows = [
         [
@@ -105,7 +107,12 @@ def _summary(curves: Curves, keys: Sequence[str], *, narrowed: bool) -> list[str
         if total is not None:
             row.append(_figure(total, key) if key in total else "")
         rows.append([*row, sparkline(curve, SPARK_WIDTH, ascii_only=_is_ascii_only())])
-    lines = [describe(reports), "", *([*aligned(rows), ""] if keys else [])]
+    lines = [
+        describe(reports),
+        *_record(reports, whole=whole),
+        "",
+        *([*aligned(rows), ""] if keys else []),
+    ]
     if len(curves) > len(keys) and not narrowed:
         lines.append(f"--all shows {counted(len(curves) - len(keys), 'more key')}.")
     if missing := sum(gap.windows for gap in reports.gaps):
@@ -117,6 +124,15 @@ def _summary(curves: Curves, keys: Sequence[str], *, narrowed: bool) -> list[str
     findings = findings_in(curves)
     ending = verdict(curves, findings) + ("; see `truetally check`." if findings else ".")
     return [*lines, f"{ending} {reservation(curves)}".rstrip()]
+
+
+def _record(run: Run, *, whole: bool) -> list[str]:
+    rows = record_of(run)
+    settings = [f"{key}={value}" for key, value in run.config.items()]
+    if more := 0 if whole else max(0, len(settings) - MOST_SETTINGS):
+        settings[MOST_SETTINGS:] = [f"and {more:,} more (see --all)"]
+    rows += [("settings", ", ".join(settings))] * bool(settings)
+    return [f"  {label:9}{text}" for label, text in rows]
 
 
 def _figure(report: Report, key: str) -> str:
