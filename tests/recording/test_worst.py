@@ -63,6 +63,16 @@ def test_a_devices_memory_is_bounded(tally, monkeypatch):
     assert top(tally) == ((1198, 199),)
 
 
+def test_one_key_never_waits_for_anothers_transfer(tally, monkeypatch):
+    monkeypatch.setattr(observations, "SEND_AT", 20_000)
+    values = on_cuda(np.arange(1000.0))
+    with never_waiting():
+        for step in range(2):
+            tally.worst("x", values, ids=step, k=1)
+            tally.worst("y", values, ids=step, k=1)
+    assert top(tally) == ((999, 0),)
+
+
 def test_compiled_code_takes_each_steps_id(tally, tensor):
     torch.compiler.reset()
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from truetally.states import State
+from truetally.states import Invalid, State
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -33,3 +33,9 @@ class Deferred:
     def settle(self, arrays: Sequence["NDArray[Any]"]) -> State:
         """Build the state from the host's copies of `tensors()`."""
         raise NotImplementedError
+
+
+def unreadable(arrays: Sequence[Any]) -> Invalid | None:
+    """Return what stands in for a state whose tensors did not all reach the host."""
+    errors = [array for array in arrays if isinstance(array, Exception)]
+    return Invalid(f"its tensors could not be read: {errors[0]}") if errors else None

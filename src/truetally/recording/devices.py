@@ -9,9 +9,10 @@ from torch import Tensor
 
 from truetally.distributed.wire import Slot
 from truetally.recording.context import unprepared
+from truetally.recording.deferred import unreadable
 from truetally.recording.groups import Labels, Metric
 from truetally.recording.steps import leftovers
-from truetally.recording.window import Reading, unreadable
+from truetally.recording.window import Reading
 from truetally.reduce import bodies
 from truetally.reduce.cells import SEEN
 from truetally.reduce.operands import form_of

@@ -11,7 +11,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from truetally.distributed.wire import Slot
-from truetally.recording.collecting.columns import Copies
 from truetally.recording.context import refuse_capture
 from truetally.recording.piles import SEND_AT, Pile
 from truetally.recording.steps import Step, counted, dropped, leftovers
@@ -88,14 +87,14 @@ class Observations:
     def send_large_piles(self) -> None:
         """Start reading the samples that have piled up on a device, so that they stay few."""
         pending = self.window.pending
-        for lane, item in list(pending.items()):
-            if isinstance(item, Pile | Copies) and item.size >= SEND_AT:
-                self._settle()  # that was sent for a whole pile ago, so this does not wait
-                waiting = [*self._waiting, reading(lane[0], item)]
-                if self.window.pending is pending:
-                    self._waiting = waiting
-                    del pending[lane]
-                    self._send()
+        items = list(pending.items())
+        if any(isinstance(item, Pile) and item.size >= SEND_AT for _, item in items):
+            # All go together, or the next key to fill up would wait for this one's transfer.
+            self._settle()  # that was sent for a whole pile ago, so this does not wait
+            waiting = [*self._waiting, *(reading(slot, item) for (slot, _), item in items)]
+            if self.window.pending is pending:
+                self._waiting, self.window.pending = waiting, {}
+                self._send()
 
     def holds_any(self) -> bool:
         """Tell, without reading a device, whether a drain would bring anything."""

@@ -15,7 +15,7 @@ from truetally.recording.deferred import Deferred
 from truetally.recording.distances import is_distance
 from truetally.recording.groups import Groups, Labels, Metric, label_names
 from truetally.recording.outputs import Outputs
-from truetally.recording.piles import Pile, can_wait
+from truetally.recording.piles import Pile, can_wait, must_wait
 from truetally.recording.scopes import Scopes, plain_name
 from truetally.recording.window import FOLD_AT
 from truetally.reduce import arrays, cells
@@ -147,7 +147,7 @@ class Recorder:
             for batch in batches:
                 found = check(batch if mask is by is None else _selected(batch, mask, by, names))
                 like = found if like is None else like
-            if capturing and (like is None or any(batch.keys is not None for batch in batches)):
+            if capturing and (like is None or must_wait(batches)):
                 context.refuse_capture(f"{kind.kind}({name!r}) has a part that")
             self._reduce(Metric(name, replicas, kind, options), batches, names, like, capturing)
         except (TypeError, ValueError) as error:
@@ -196,9 +196,20 @@ class Recorder:
         return self.record(Worst, name, (values, ids), mask, None, None, replicated, options)
 
     def classify(
-        self, name: str, inputs: Sequence[Any], mask: Any, replicated: Replicated, options: Options
+        self,
+        name: str,
+        inputs: Sequence[Any],
+        mask: Any,
+        by: Any,
+        groups: Any,
+        replicated: Replicated,
+        options: Options,
     ) -> None:
         """Record predictions and targets, unless their shapes leave the classes' axis in doubt."""
+        if (by is None) is not (groups is None):
+            raise TypeError(
+                f"classify({name!r}): by= and groups= go together; labels= names the classes"
+            )
         shows_axis = False
         needs_no_look = self._is_traced() or getattr(inputs[0], "ndim", 3) < 3
         if not needs_no_look and ("axis", None) in options and not self._scopes.paused:
@@ -210,7 +221,7 @@ class Recorder:
                     f"classify({name[:80]!r}): which axis of scores of shape {shapes[0]} holds the "
                     "classes? Pass axis=1 for (N, C, ...), as torch's losses take them, or axis=-1"
                 )
-        self.record(Classification, name, inputs, mask, None, None, replicated, options)
+        self.record(Classification, name, inputs, mask, by, groups, replicated, options)
         if shows_axis:
             self._classes_last.add(name)
 
@@ -274,7 +285,6 @@ class Recorder:
         with scopes.observations.lock:
             if collector.admits(key, function, call.size, world_size):
                 scopes.window(discardable=True).add(slot, call.recorded())
-                scopes.observations.send_large_piles()
                 return
             scopes.window(discardable=False).add((key, ""), collector.refused[key])
         if not was_refused:  # the flush may be hours away
@@ -328,10 +338,10 @@ class Recorder:
             if like is not None and metric.name not in observations.homes:
                 observations.homes[metric.name] = like.new_empty(0)
             like = observations.homes.get(metric.name)
-        keyed = any(batch.keys is not None for batch in batches)
-        if keyed and not can_wait(batches):
-            raise TypeError("a call with ids takes no weights or groups")
-        if like is not None and not keyed:
+        waits = must_wait(batches)
+        if waits and not can_wait(batches, labels):
+            raise TypeError("only sums without ids take weights or groups")
+        if like is not None and not waits:
             if capturing and like.device not in observations.devices:
                 raise context.unprepared(metric.name)
             with observations.lock:
@@ -342,8 +352,8 @@ class Recorder:
                 observations.device(like).record(metric, batches, labels, capturing)
         elif not paused:
             item: State | Groups | Pile
-            if keyed or (any(batch.bins for batch in batches) and can_wait(batches)):
-                item = Pile.of(metric, phase, batches)
+            if waits or (any(batch.bins for batch in batches) and can_wait(batches, labels)):
+                item = Pile.of(metric, phase, batches, labels)
             elif labels:
                 tables = [arrays.by_group(batch) for batch in batches]
                 item = Groups(metric, phase, labels, tuple(map(form_of, batches)), tables)
@@ -367,8 +377,8 @@ class Recorder:
         kind, name, labels, replicated, options = constants
         if kind == _SHARDS:
             self.norm(name, parts, replicated)
-        elif kind == Classification.kind and labels is None:
-            self.classify(name, parts[:-2], parts[-2], replicated, options)
+        elif kind == Classification.kind:
+            self.classify(name, parts[:-2], parts[-2], parts[-1], labels, replicated, options)
         else:
             inputs, selection = parts[:-2], (*parts[-2:], labels, replicated, options)
             self.record(KINDS[kind], name, inputs, *selection)  # type: ignore[arg-type]

@@ -291,6 +291,8 @@ class Tally:
         axis: int | None = None,
         ignore_index: int | None = IGNORED,
         mask: Any = None,
+        by: Any = None,
+        groups: Labels = None,
         replicated: Replicated = None,
     ) -> None:
         """Record towards an accuracy, with macro precision, recall and F1, `mcc` and `top<k>`.
@@ -298,9 +300,10 @@ class Tally:
         `predictions` are scores with the classes along `axis`, or ids, which need `classes` or
         `labels`. Without `axis` it is the last, and shapes that fit axis 1 as well are refused.
         `labels` adds each class's own readings. Targets of `ignore_index` are left out.
+        `by` gives each target an index into `groups`, which adds `name/<group>` with its readings.
         """
         options = Classification.options(classes, labels, top_k, axis, ignore_index)
-        self._recorder.classify(name, (predictions, targets), mask, replicated, options)
+        self._recorder.classify(name, (predictions, targets), mask, by, groups, replicated, options)
 
     def auroc(
         self,
@@ -325,6 +328,8 @@ class Tally:
         ids: Any = None,
         k: int | Iterable[int] = (),
         mask: Any = None,
+        by: Any = None,
+        labels: Labels = None,
         replicated: Replicated = None,
     ) -> None:
         """Record a benchmark's scores towards their mean, with `stderr` and `pass@<k>`.
@@ -332,7 +337,7 @@ class Tally:
         `ids`, integers or strings, name each sample's problem. Without them each is its own.
         """
         options = (("k", cutoffs(k, "k")),)
-        self._recorder.record(Score, name, (values, ids), mask, None, None, replicated, options)
+        self._recorder.record(Score, name, (values, ids), mask, by, labels, replicated, options)
 
     def collect(
         self,

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truetally.distributed.wire import Slot
-from truetally.recording.deferred import Deferred
+from truetally.recording.deferred import Deferred, unreadable
 from truetally.recording.groups import Groups
+from truetally.recording.piles import Pile
 from truetally.reduce import arrays
-from truetally.states import Invalid, Kind, State
+from truetally.states import Kind, State
 from truetally.states.arithmetic import as_float
 from truetally.states.invalid import across_windows, spoiled_by
 from truetally.states.plain import snapshot
@@ -85,7 +86,7 @@ class Window:
 
     def __init__(self) -> None:
         self.buffers: dict[Slot, Buffer] = {}
-        self.pending: dict[tuple[Slot, Hashable], Any] = {}  # each a Deferred, or Groups
+        self.pending: dict[tuple[Slot, Hashable], Any] = {}  # each a Deferred, Groups or a Pile
         # For each scope so far, the buffer that a plain number goes to, by name.
         self.routes: dict[Hashable, dict[Hashable, Buffer]] = {}
 
@@ -93,7 +94,7 @@ class Window:
         """Return a key's buffer, made if need be. Reports list the keys in that order."""
         return self.buffers.get(slot) or self.buffers.setdefault(slot, Buffer())
 
-    def add(self, slot: Slot, item: State | Deferred | Groups) -> None:
+    def add(self, slot: Slot, item: State | Deferred | Groups | Pile) -> None:
         """Take observations that are already reduced."""
         if isinstance(item, State):
             self.buffer(slot).add(item)
@@ -147,10 +148,12 @@ class Window:
         return [reading(slot, item) for (slot, _), item in self.pending.items()]
 
 
-def reading(slot: Slot, item: Deferred | Groups) -> Reading:
+def reading(slot: Slot, item: Deferred | Groups | Pile) -> Reading:
     """Return what makes states of something pending."""
     if isinstance(item, Groups):
         return Reading((), item.states)
+    if isinstance(item, Pile):
+        return Reading(item.tensors(), item.states)
     return Reading(item.tensors(), partial(_settle, slot, item))
 
 
@@ -159,12 +162,6 @@ def then(earlier: State | None, later: State | None) -> State | None:
     return (
         later if earlier is None else earlier if later is None else across_windows(earlier, later)
     )
-
-
-def unreadable(arrays: Sequence[Any]) -> Invalid | None:
-    """Return what stands in for a state whose tensors did not all reach the host."""
-    errors = [array for array in arrays if isinstance(array, Exception)]
-    return Invalid(f"its tensors could not be read: {errors[0]}") if errors else None
 
 
 def _settle(slot: Slot, item: Deferred, arrays: list[Any]) -> States:

@@ -239,8 +239,8 @@ def check(batch: Batch) -> Any:
         raise TypeError("by= takes integer group ids, each an index into labels")
     if batch.bins and not is_integer(values):
         raise TypeError("a histogram with bins counts integers, each the index of a bin")
-    if batch.reductions != SUMS and (batch.by is not None or is_weighted(batch)):
-        raise TypeError("only sums take weights or groups")
+    if batch.reductions != SUMS and is_weighted(batch):
+        raise TypeError("only sums take weights")
     if batch.reductions & LATEST and (math.prod(shape) != 1 or batch.mask is not None):
         raise ValueError(f"it takes one number and no mask, not an array of shape {shape}")
     if batch.mask is None and not is_tensor(batch.weights) and _any(batch.weights < 0):
