@@ -19,6 +19,7 @@ from truetally.errors import ExchangeError, reraise_interruption
 _HEADER = 8
 _PLAUSIBLE_BYTES = 1 << 34
 _BETWEEN_SIGNALS = timedelta(milliseconds=100)  # Python runs no handler during a wait
+_ROOM_AT_MOST = 8 << 20  # beyond that, spare room costs more than growing again would
 # Sending a buffer of this size at every flush costs about what one more collective does.
 _KEPT_AT_MOST = 1 << 18
 
@@ -77,7 +78,7 @@ class Channel:
         if max(ends) <= capacity:
             parts = [bytes(row[_HEADER:end]) for row, end in zip(rows, ends, strict=True)]
         else:  # numbers pack into more or fewer bytes from flush to flush, so leave room
-            capacity = 2 * max(ends)
+            capacity = max(ends) + min(max(ends), _ROOM_AT_MOST)
         if progress[stage] is attempt:  # unless a signal's handler has finished it meanwhile
             self._capacity, progress[stage] = capacity, parts
             progress[self] = progress[self][0], capacity

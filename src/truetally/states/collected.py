@@ -8,10 +8,11 @@ from truetally.states.state import Readings, State
 from truetally.states.undefined import Undefined
 
 _NO_MERGE = "collect() keeps no rows after a flush, so its figures do not merge; read one window"
+_JOINED_AT_MOST = 1 << 20  # bytes; a window has only hundreds of larger chunks
 
 
 class Rows(State, kind="rows"):
-    """Each call's columns, packed one after another. Where the chunks are cut means nothing."""
+    """Each call's columns, packed one after another. A chunk holds any number of whole calls."""
 
     chunks: tuple[bytes, ...] = ()
 
@@ -19,7 +20,7 @@ class Rows(State, kind="rows"):
         chunks = list(self.chunks)
         for chunk in other.chunks:
             # Joining only chunks of like size keeps them few, and copies each row seldom.
-            while chunks and len(chunks[-1]) <= 2 * len(chunk):
+            while chunks and len(chunks[-1]) <= min(2 * len(chunk), _JOINED_AT_MOST):
                 chunk = chunks.pop() + chunk
             chunks.append(chunk)
         return Rows(tuple(chunks))

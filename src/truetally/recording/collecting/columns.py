@@ -97,7 +97,8 @@ class Copies(Deferred):
 def unpacked(rows: Rows) -> list[list[Any]]:
     """Return the unmasked columns of each call that has any rows."""
     calls = []
-    for outline, packed in msgpack.Unpacker(io.BytesIO(b"".join(rows.chunks)), max_buffer_size=0):
+    streams = (msgpack.Unpacker(io.BytesIO(chunk), max_buffer_size=0) for chunk in rows.chunks)
+    for outline, packed in itertools.chain.from_iterable(streams):
         arrays = [np.frombuffer(bytearray(data), t).reshape(shape) for t, shape, data in packed]
         mask, *columns = _filled(outline, arrays)
         if mask is not None:
