@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 import truetally as tt
 from truetally import hooks
-from truetally.guarding.steps import FIRST_LOOKS
+from truetally.guarding.training import FIRST_INSPECTIONS
 from truetally.recipes.batching import batch_by_tokens
 from truetally.recipes.demo.grammar import generate
 from truetally.recipes.options import ModelOptions, TrainingOptions, TranslationOptions
@@ -116,15 +116,15 @@ def measure(workload, rank, folder, meter):
         added.append(meter.seconds)
         if memory:
             peak = memory.peak
-        if step <= FIRST_LOOKS:
+        if step <= FIRST_INSPECTIONS:
             start = time.thread_time()
             tally.flush(step)
             flushes.append(time.thread_time() - start)
     tally.flush(steps)
     tally.close()
     assert not guard.findings, guard.findings
-    step, plain = statistics.median(bare), statistics.median(added[FIRST_LOOKS:])
-    look = statistics.fmean(added[1:FIRST_LOOKS]) + statistics.fmean(flushes[1:])
+    step, plain = statistics.median(bare), statistics.median(added[FIRST_INSPECTIONS:])
+    look = statistics.fmean(added[1:FIRST_INSPECTIONS]) + statistics.fmean(flushes[1:])
     weights = sum(parameter.nbytes for parameter in model.parameters())
     return {
         "parameters": f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M",

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from renames import renamed
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.data import DataLoader
 
 import truetally as tt
 from truetally import internals
@@ -42,6 +43,7 @@ ELSEWHERE = (
     "process_group",
     "parameters_to_ignore",
     "_st_info",
+    "_input_metadata",
 )
 
 
@@ -70,9 +72,9 @@ def everything():
     guard = tt.guard(model, optimizer, tally)
     tensors = ("activation", "weight", "output", "gradient", "dgrad", "wgrad")
     with tt.numerics.watch(model, tally, tensors=tensors, scaler=scaler, every=2) as watcher:
-        for step in range(4):
+        for step, x in enumerate(DataLoader(torch.randn(8, 3, 4), batch_size=2)):
             optimizer.zero_grad()
-            scaler.scale(model(torch.randn(2, 3, 4)).square().mean()).backward()
+            scaler.scale(model(x).square().mean()).backward()
             if step == 1:
                 model.up.weight.grad[0, 0] = torch.inf
             scaler.step(optimizer)
@@ -92,6 +94,7 @@ def everything():
     tally.sum("wrappers", internals.is_compiled(torch.compile(model, backend="eager")))
     figures = tally.flush(4).to_dict()
     assert not model.up._forward_hooks
+    guard.remove()
     return figures, guard.findings, [p.tolist() for p in model.parameters()]
 
 

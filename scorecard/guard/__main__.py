@@ -13,7 +13,7 @@ from scorecard import runner
 from scorecard.guard import faults, real_runs, trials
 from scorecard.guard.training import EVERY, FLUSH
 from scorecard.table import markdown
-from truetally.analysis.checks.guard import RULES
+from truetally.analysis.detectors import KINDS
 
 BENCHMARK = Path(__file__).resolve().parents[2] / "benchmarks" / "guard.py"
 IDLE_SECONDS = 60
@@ -56,7 +56,7 @@ def planted_and_healthy():
     for size in trials.WORLDS:
         ranks = answers(trials, "run_world", size)
         cases += [[rank[name] for rank in ranks] for name in ranks[0]]
-    planted = sorted((c for c in cases if c[0].kind), key=lambda c: list(RULES).index(c[0].kind))
+    planted = sorted((c for c in cases if c[0].kind), key=lambda c: KINDS.index(c[0].kind))
     rows = [
         [f"`{c[0][0].kind}`", story, layouts(c), f"{sound(c)} of {len(c)}", *waits(c)]
         for story, c in by_story(planted).items()

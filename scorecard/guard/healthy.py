@@ -1,6 +1,7 @@
 """Healthy runs that look like faults."""
 
 import copy
+from itertools import chain, islice, repeat
 
 import torch
 from torch import nn
@@ -128,9 +129,11 @@ class Unshuffled(Training):
     def build(self):
         super().build()
         self.loader = DataLoader([Training.batch(self, i) for i in range(self.epoch)], None)
+        epochs = chain.from_iterable(repeat(self.loader))
+        self.batches = islice(epochs, self.step % self.epoch, None)
 
     def batch(self, step):
-        return self.loader.dataset[(step - 1) % self.epoch]
+        return next(self.batches)
 
 
 class Accumulated(Training):

@@ -7,7 +7,7 @@ from pathlib import Path
 import truetally as tt
 from scorecard.guard import faults, healthy
 from scorecard.guard.training import Outcome
-from truetally.analysis.checks.guard import RULES
+from truetally.analysis.detectors import KINDS
 
 WORLDS = {
     2: faults.ON_TWO_RANKS + healthy.ON_TWO_RANKS,
@@ -68,7 +68,7 @@ def complaints(ranks):
     findings, alarms = first.outcome.findings, first.outcome.alarms
     if any(trial.outcome.findings != findings for trial in ranks):
         yield "the ranks' findings differ"
-    if [finding for finding in first.checked if finding.kind in RULES] != findings:
+    if [finding for finding in first.checked if finding.kind in KINDS] != findings:
         yield f"the log gives other findings: {first.checked}"
     if list(alarms) != ([first.kind] if first.kind else []):
         yield f"the alarms are {alarms}: {findings}"

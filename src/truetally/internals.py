@@ -25,6 +25,9 @@ _GRAPH_TASK = Private("torch", "_C._current_graph_task_id", "recording is slower
 _NO_PRODUCTS = "the watcher leaves out dgrad and wgrad"
 _NEXT_NODE = Private("torch.autograd", "_get_sequence_nr", _NO_PRODUCTS)
 _NODE_NUMBER = Private("torch.autograd.graph.Node", "_sequence_nr", _NO_PRODUCTS)
+_NODE_OUTPUTS = Private(
+    "torch.autograd.graph.Node", "_input_metadata", "the guard finds no broadcast in a loss"
+)
 _BASE = Private("torch.Tensor", "_base", "the watcher leaves out the outputs' gradients")
 _VERSION = Private("torch.Tensor", "_version", "a step that runs again may change large tensors")
 
@@ -63,6 +66,12 @@ def is_made_since(node: Any, first: int) -> bool:
     return number is not None and number() >= first
 
 
+def shape_made_by(node: Any, output: int = 0) -> tuple[int, ...] | None:
+    """Return the shape of the tensor whose `grad_fn` a node is, if that can be told."""
+    outputs = _NODE_OUTPUTS.of(node)
+    return tuple(outputs[output].shape) if outputs else None
+
+
 def base_of(x: Tensor) -> Tensor | None:
     """Return the tensor of which `x` is a view, or `x`, or None if that cannot be told."""
     base = _BASE.of(x, _MISSING)
@@ -86,6 +95,8 @@ _CPU_ATTENTION = [
     )
     for suffix, direction in (("", "forward"), ("_backward", "backward"))
 ]
+_MODE = Private("torch.utils._python_dispatch", "TorchDispatchMode")
+_SCHEMA = Private("torch._ops.OpOverload", "_schema")
 _MODE_COUNT = Private("torch", "_C._len_torch_dispatch_stack")
 _WITHOUT_MODES = Private(
     "torch.utils._python_dispatch",
@@ -124,6 +135,24 @@ def outside_dispatch_modes() -> AbstractContextManager[Any]:
     return _WITHOUT_MODES.get(nullcontext)() if _may_be_in_a_mode() else nullcontext()
 
 
+def vetting_operators(vet: Callable[[str, list[Tensor]], None]) -> Any:
+    """Return a context in which `vet` first gets each operator's name, and what it writes to."""
+    if (mode := _MODE.get()) is None or _SCHEMA.of(torch.ops.aten.add.Tensor) is None:
+        return None
+
+    def dispatch(_: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        schema = _SCHEMA.of(operator)
+        written: list[Any] = []
+        for index, formal in enumerate(schema.arguments) if schema.is_mutable else ():
+            if formal.alias_info and formal.alias_info.is_write:
+                given = args[index] if index < len(args) else (kwargs or {}).get(formal.name)
+                written += given if isinstance(given, list | tuple) else [given]
+        vet(schema.name, [tensor for tensor in written if isinstance(tensor, Tensor)])
+        return operator(*args, **kwargs or {})
+
+    return type("Vetting", (mode,), {"__torch_dispatch__": dispatch})()
+
+
 def _may_be_in_a_mode() -> bool:
     count = _MODE_COUNT.get()
     return count is None or count() > 0
@@ -150,6 +179,27 @@ def hook_tables(handle: Any) -> list[Any]:
     return []
 
 
+# Loaders
+
+_NO_LOADERS = "the guard does not see where batches come from"
+_ITERATOR = Private("torch.utils.data.dataloader", "_BaseDataLoaderIter", _NO_LOADERS)
+_ITERATORS_FIELDS = [
+    Private("torch.utils.data.dataloader._BaseDataLoaderIter", name, _NO_LOADERS)
+    for name in ("_dataset", "_index_sampler", "_num_workers", "_num_yielded")
+]
+
+
+def loader_iterator() -> Any:
+    """Return the class of every DataLoader's iterator, or None."""
+    return _ITERATOR.get()
+
+
+def loading(iterator: Any) -> list[Any] | None:
+    """Return an iterator's dataset and sampler, and its numbers of workers and of batches given."""
+    fields = [field.of(iterator) for field in _ITERATORS_FIELDS]
+    return None if any(field is None for field in fields) else fields
+
+
 # The loss scaler
 
 _SCALE = Private(
@@ -160,9 +210,9 @@ _FOUND_INFS = Private(
     "_found_inf_per_device",
     "with a loss scaler, skipped steps cannot be told, so they and grad_norm are not recorded",
 )
-_NO_FUSED_LOOKS = "the guard has no norms by layer, and finds no lost updates, if Adam is fused"
+_NO_FUSED_NORMS = "the guard has no norms by layer, and finds no lost updates, if Adam is fused"
 _FUSED_NOTES = [
-    Private("torch.optim.Optimizer", name, _NO_FUSED_LOOKS) for name in ("found_inf", "grad_scale")
+    Private("torch.optim.Optimizer", name, _NO_FUSED_NORMS) for name in ("found_inf", "grad_scale")
 ]
 
 
@@ -219,6 +269,7 @@ _IGNORES_HOOKS = Private(
 _COMPILED_CALL = Private(
     "torch.nn.Module", "_compiled_call_impl", "a model that is compiled in place may go unwatched"
 )
+COMPILED_IN_PLACE = frozenset({_COMPILED_CALL.path})  # what a module's copy must do without
 
 
 def runs_while_tracing(function: _Function) -> _Function:

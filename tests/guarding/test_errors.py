@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import truetally as tt
-from truetally.analysis.checks import guard as rules
-from truetally.guarding import passes, steps
+from truetally.analysis.detectors import NonFinite
+from truetally.guarding import calls, training
 from truetally.numerics.watching import products, taps
 
 TENSORS = ("activation", "weight", "output", "gradient", "dgrad", "wgrad")
@@ -79,14 +79,29 @@ def test_checkpointing_still_ends_its_recomputation_inside_a_quantised_layer():
     assert trained(watching(config=FAKE_QUANT), recomputing) == quantised != trained()
 
 
-@pytest.mark.parametrize("part", ["Passes", "Survey", "_entries"])
+@pytest.mark.parametrize("part", ["CallHooks", "Survey", "Occurrence"])
 def test_the_guard_fails_at_its_start_or_in_a_step(monkeypatch, part):
-    monkeypatch.setattr(steps, part, broken)
+    monkeypatch.setattr(training, part, broken)
     assert_harmless(tt.guard, "guard is off")
 
 
+def test_a_detector_fails_alone_and_the_log_says_so(monkeypatch, tmp_path):
+    monkeypatch.setattr(NonFinite, "step", broken)
+    model, tally = nn.Linear(2, 1), tt.Tally(tmp_path, sinks=[])
+    optimizer = torch.optim.SGD(model.parameters())
+    tt.guard(model, optimizer, tally)
+    with pytest.warns(tt.TallyWarning, match="guard is off for nonfinite") as caught, tally:
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+    found = {finding.kind: finding.evidence for finding in tt.analysis.check(tt.read(tmp_path))}
+    assert len(caught) == 1 and "stale-gradient" in found
+    assert "does not look for nonfinite, because the guard met an error" in found["unwatched"]
+
+
 def test_a_rule_fails_in_a_flush(monkeypatch):
-    monkeypatch.setitem(rules.RULES, "nonfinite", broken)
+    monkeypatch.setattr(NonFinite, "judge", broken)
+    monkeypatch.setattr(NonFinite, "keys", ("guard/start",))
     assert_harmless(tt.guard, "live watch failed")
 
 
@@ -94,7 +109,7 @@ def test_the_guard_fails_while_the_compiler_traces_it(monkeypatch):
     def unreadable(args, kwargs):
         raise KeyError("labels")
 
-    monkeypatch.setattr(passes, "_labels", unreadable)
+    monkeypatch.setattr(calls, "_labels", unreadable)
     model, x = nn.Linear(2, 1), torch.ones(2)
     tt.guard(model, torch.optim.SGD(model.parameters()), tt.Tally(sinks=[]))
     compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from truetally.analysis.checks.guard import RULES
+from scorecard.guard import faults
 
 EXAMPLE = str(Path(__file__).resolve().parents[2] / "examples" / "guard_faults.py")
+KINDS = {fault.kind for fault, _ in faults.ON_TWO_RANKS}
 
 
-@pytest.mark.parametrize("fault", ["none", *sorted(set(RULES) - {"replica-drift", "same-batch"})])
+@pytest.mark.parametrize("fault", ["none", *sorted(KINDS - {"replica-drift", "same-batch"})])
 def test_in_one_process(fault, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [EXAMPLE, fault, "--out", str(tmp_path)])
     runpy.run_path(EXAMPLE, run_name="__main__")

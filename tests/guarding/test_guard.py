@@ -229,14 +229,14 @@ def test_it_finds_accelerates_and_lightnings_optimizer_inside_their_wrappers(par
         assert kinds(guard) == ["stale-gradient"]
 
 
-def test_it_steps_aside_for_deepspeed_with_one_warning(parts):
+def test_it_steps_aside_for_an_optimizer_that_never_steps_with_one_warning(parts):
     from accelerate.utils import DummyOptim
 
     tally = tt.Tally(sinks=[])
     with pytest.warns(tt.TallyWarning, match="cannot see the steps of DummyOptim") as caught:
         guard = tt.guard(parts[0], DummyOptim(parts[0].parameters()), tally)
     train(*parts, 2, clear=False)
-    assert (len(caught), tally.flush(2).states, guard.findings) == (1, {}, [])
+    assert (len(caught), [*tally.flush(2).states], guard.findings) == (1, ["guard/unwatched"], [])
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -254,7 +254,7 @@ def test_an_optimizer_that_the_guard_was_not_given_is_no_fault(parts, fused):
     assert guard.findings == []
 
 
-def test_a_module_that_is_never_called_is_a_note_at_first_and_then_a_warning(parts):
+def test_a_module_that_is_never_called_is_only_a_note(parts):
     model, optimizer = parts
     model.spare = nn.Linear(2, 2)
     optimizer.add_param_group({"params": model.spare.parameters()})
@@ -264,7 +264,7 @@ def test_a_module_that_is_never_called_is_a_note_at_first_and_then_a_warning(par
         train(model, optimizer, steps)
         tally.flush(steps)
         seen += [(f.kind, f.key, f.severity) for f in guard.findings]
-    assert seen == [("no-gradient", "spare.weight", severity) for severity in ("info", "warning")]
+    assert seen == [("no-gradient", "spare.weight", "info")] * 2
 
 
 def test_without_a_loader_a_first_epochs_end_is_in_doubt_until_the_next_one():

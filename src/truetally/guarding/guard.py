@@ -2,26 +2,29 @@
 
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from truetally.analysis.detectors import KINDS
+from truetally.analysis.detectors.detector import state
 from truetally.analysis.finding import Finding
 from truetally.errors import warn
-from truetally.guarding.notebook import Entries, Notebook
+from truetally.guarding import deepspeed
 from truetally.guarding.optimizers import innermost, is_optimizer
-from truetally.guarding.steps import Steps
 from truetally.guarding.tensors import shard
-from truetally.hooks import is_scripted
+from truetally.guarding.training import Setup, Training, say_unwatched
+from truetally.hooks import Shield, is_scripted
 from truetally.recording import Tally
 from truetally.recording.alarms import Stop, kinds_to_stop
 from truetally.report import Report
-from truetally.states import Mean
-from truetally.states.guard import FIRST_ROLLOUT, ROLLOUT_KL, Sighting
+from truetally.states.guard import STEPS, Series
 
-_GUARDED: "weakref.WeakSet[Tally]" = weakref.WeakSet()
+# For each Tally: its guard, and the step at which the one before that was removed.
+_GUARDS: "weakref.WeakKeyDictionary[Tally, weakref.ref[Guard]]" = weakref.WeakKeyDictionary()
+_LEFT_AT: "weakref.WeakKeyDictionary[Tally, int]" = weakref.WeakKeyDictionary()
 
 
 def guard(
@@ -32,13 +35,17 @@ def guard(
     every: int = 100,
     replicas: bool = True,
     stop: Stop = False,
+    ignore: str | Iterable[str] = (),
+    extra_pass: bool = True,
 ) -> "Guard":
     """Watch the training for faults that raise no error, and report each at a flush.
 
-    Call it on every rank, with one model and one optimizer or with a list of either. The costly
-    looks come on the first steps, on the first after a resume, and then once in `every` steps.
+    Call it on every rank, with one model and one optimizer or with a list of either. It inspects
+    all weights on the first steps, on the first after a resume, and then once in `every` steps.
     `replicas=False` is for replicas that differ by design. `stop` is as for the Tally, and
-    holds until the guard is removed.
+    holds until the guard is removed. `ignore` takes kinds of finding, and names or patterns of
+    parameters and layers. `extra_pass=False` leaves out the evidence that takes a few more forward
+    passes, once, on a copy of the model.
 
     >>> import truetally as tt
     >>> model, tally = nn.Linear(2, 1), tt.Tally(sinks=[])
@@ -61,19 +68,39 @@ def guard(
         raise TypeError("guard(model, optimizer, tally) takes a Tally third")
     check_every(every)
     kinds_to_stop(stop)
-    if tally in _GUARDED:
-        raise ValueError(
-            "this Tally has a guard already: remove() that one, or give one guard a list of "
-            "models and a list of optimizers"
-        )
+    ignored = check_ignore(ignore)
+    if earlier := _GUARDS.get(tally, lambda: None)():
+        if not (earlier.training and earlier.training.taken):
+            raise ValueError(
+                "this Tally has a guard already: remove() that one, or give one guard a list of "
+                "models and a list of optimizers"
+            )
+        earlier.remove()  # its model has been trained, and this one follows it
+    models = [deepspeed.unwrapped(one) for one in models]
     whole = models[0] if len(models) == 1 else nn.ModuleList(models)
-    return Guard(whole, optimizers, tally, operator.index(every), replicas, stop)
+    return Guard(
+        whole, optimizers, tally, operator.index(every), replicas, stop, ignored, extra_pass
+    )
 
 
 def check_every(every: Any) -> None:
-    """Raise unless this can be the steps from one costly look to the next."""
+    """Raise unless this can be the steps from one inspection to the next."""
     if not hasattr(every, "__index__") or operator.index(every) < 1:
         raise ValueError(f"every is a number of steps, at least 1, not {every!r}")
+
+
+def check_ignore(ignore: Any) -> tuple[str, ...]:
+    """Return what `ignore=` lists, or raise if it has what is neither a kind nor a pattern."""
+    entries = (
+        (ignore,) if isinstance(ignore, str) or not isinstance(ignore, Iterable) else (*ignore,)
+    )
+    for entry in entries:
+        if not isinstance(entry, str):
+            raise TypeError(f"ignore= takes kinds of finding and parameters' names, not {entry!r}")
+        is_like_a_kind = "-" in entry and entry.replace("-", "").isalpha()
+        if entry not in KINDS and (is_like_a_kind or entry.replace("_", "-") in KINDS):
+            raise ValueError(f"ignore= has no kind {entry!r}; there are {', '.join(KINDS)}")
+    return entries
 
 
 class Guard:
@@ -87,25 +114,28 @@ class Guard:
         every: int,
         replicas: bool,
         stop: Stop,
+        ignore: Sequence[str] = (),
+        extra_pass: bool = True,
     ) -> None:
-        self._model, self._tally = model, tally
-        self._every, self._replicas = every, replicas
+        self._tally, self._shield = tally, Shield(self._fail)
         inner = [innermost(optimizer) for optimizer in optimizers]
-        self._optimizers = list({id(one): one for one in inner if one is not None}.values())
+        self._optimizers = list({id(o): weakref.ref(o) for o in inner if o is not None}.values())
         self._past = Report()
         self._findings: list[Finding] | None = None  # once it is removed
-        self._steps: Steps | None = None
+        self.training: Training | None = None  # what the detectors see, while the guard is on
         self._removed = False
         self._subscription = tally.subscribe(self)
         self._subscription.alarms.ask(Guard, stop)
-        self._notebook = Notebook(tally, self._subscription, self._fail)
-        _GUARDED.add(tally)
+        parts = model, tally, self._subscription, self._shield
+        self._setup = Setup(*parts, every, replicas, ignore, extra_pass)
+        _GUARDS[tally] = weakref.ref(self)
         if None in inner:
-            self.remove()
             name = type(optimizers[inner.index(None)]).__name__
+            say_unwatched(self._setup, f"it cannot see the steps of {name}", ())
+            self.remove()
             warn(f"the guard cannot see the steps of {name}, so it is off; training goes on")
         else:
-            self._start()
+            self._start(_LEFT_AT.get(tally) != state(self._past, STEPS, Series).count)
             _warn_of_scripts(model)
 
     @property
@@ -125,42 +155,31 @@ class Guard:
         if not sampler.shape == trainer.shape == counted.shape:
             shapes = [tuple(part.shape) for part in (sampler, trainer, counted)]
             raise ValueError(f"rollout() takes one value and mask for each token, not {shapes}")
-        if self._steps is None or self._tally.is_paused:
+        if self.training is None or self._tally.is_paused:
             return
         parts = trainer.float(), sampler.float(), counted != 0
         # All go to the device: a copy to the host either waits, or may be read unfinished.
         device = next((part for part in parts if not part.is_cpu), trainer).device
         trainer, sampler, counted = (part.to(device, non_blocking=True) for part in parts)
-        gap = trainer - sampler
-        # Samplers give NaN for a token that they did not score.
-        counted = counted & gap.isfinite()
-        # exp(gap) − 1 − gap estimates the KL without bias, and is never negative.
-        total: Tensor = torch.where(counted, gap.clamp(max=20).expm1() - gap.clamp(max=20), 0).sum()
-        step, me = self._steps.done + 1, self._notebook.me
-
-        def build(total: float, tokens: int) -> Entries:
-            if tokens:
-                yield ROLLOUT_KL, Mean(total, tokens)
-                yield FIRST_ROLLOUT, Sighting(step, me, {"kl": total / tokens})
-
-        self._steps.has_rollouts = True
-        self._notebook.defer(build, total, counted.sum())
+        self.training.has_rollouts = True
+        self.training.emit("rollout", sampler, trainer, counted)
 
     def remove(self) -> None:
         """Take all hooks off. The findings so far stay."""
         if not self._removed:
             self._removed, self._findings = True, self.findings
             self._subscription.alarms.ask(Guard, False)
+            _LEFT_AT[self._tally] = self.training.done if self.training else 0
             self._unhook()
             self._subscription.cancel()
-            _GUARDED.discard(self._tally)
+            del _GUARDS[self._tally]
 
     def restored(self, past: Report) -> None:
         """Start again from a loaded state. The Tally calls this."""
         self._past = past
-        if self._steps is not None:
+        if self.training is not None:
             self._unhook()
-            self._start()
+            self._start(is_resumed=True)
 
     def flushed(self, report: Report) -> None:
         """The Tally's live watch judges the guard's states."""
@@ -169,18 +188,18 @@ class Guard:
         """End with the Tally, which calls this."""
         self.remove()
 
-    def _start(self) -> None:
-        parts = self._notebook, self._model, self._optimizers, self._subscription.layout
-        options = self._past, self._every, self._replicas
-        self._steps = self._notebook.shield.call(Steps, *parts, *options)
+    def _start(self, is_resumed: bool) -> None:
+        optimizers = [one for reference in self._optimizers if (one := reference()) is not None]
+        self.training = self._shield.call(Training, self._setup, optimizers, self._past, is_resumed)
 
     def _unhook(self) -> None:
-        if self._steps is not None:
-            self._steps.remove()
-            self._steps = None
+        if self.training is not None:
+            self.training.remove()
+            self.training = None
 
     def _fail(self, error: Exception) -> None:
         """Stop watching, but go on judging, so that all ranks still stop at the same flush."""
+        say_unwatched(self._setup, "it met an error of its own", ())
         warn(f"the guard is off on rank {self._tally.rank}, after {error!r}; training goes on")
 
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from truetally import internals
 from truetally.distributed.layout import Layout
 from truetally.guarding import megatron
-from truetally.guarding.tensors import is_plain, shard
+from truetally.guarding.tensors import few, fingerprint, flat, is_plain, shard, squares
 
 _PIPELINE = re.compile(r"pp$|pipe|stage", re.IGNORECASE)
 _SHARING_A_BATCH = re.compile(r"(pp|tp|cp|sp|mp)$|pipe|stage|tensor|model|context", re.IGNORECASE)
@@ -27,14 +27,38 @@ class Weight(NamedTuple):
     owner: nn.Module
     copies: str
     has_copies: bool
+    is_beside_ddp: bool = False  # the model has a DDP wrapper, and this is outside it
 
     @property
     def layer(self) -> str:
         return self.name.rpartition(".")[0] or self.name
 
+    @property
+    def size(self) -> int:
+        """The number of elements on this rank."""
+        return shard(self.parameter).numel()
+
+    def fingerprint(self) -> Tensor:
+        """Hash all of this rank's part."""
+        return fingerprint(flat(shard(self.parameter)))
+
+    def squares(self) -> tuple[Any, Any]:
+        """Return Σ x² of this rank's part of the gradient, if it is dense, and of the weight."""
+        gradient = dense_gradient(self.parameter)
+        return None if gradient is None else squares(gradient), squares(shard(self.parameter))
+
+    def values(self) -> Tensor:
+        """Return a view of up to 1,024 elements."""
+        return few(self.parameter)
+
+    def gradient(self) -> Tensor | None:
+        """Return the same of the gradient, if there is a dense one."""
+        gradient = self.parameter.grad
+        return None if gradient is None or gradient.is_sparse else few(gradient)
+
 
 class Survey:
-    """A model's parameters as they stand. It is taken anew at each look, since models change.
+    """A model's parameters as they stand. Each inspection takes a new one, as models change.
 
     Ranks whose `data_group` is the same should have different batches. Neither that nor a weight's
     `copies` can be trusted unless the model `is_placed`.
@@ -54,7 +78,7 @@ class Survey:
                 self._note(module)
         owned = [
             (f"{prefix}.{name}" if prefix else name, parameter, owner)
-            for prefix, owner in _named_modules(model)
+            for prefix, owner in named_modules(model)
             for name, parameter in self._own_parameters(owner)
             if not nn.parameter.is_lazy(parameter) and is_plain(shard(parameter))
         ]
@@ -70,7 +94,8 @@ class Survey:
         for name, parameter, owner in owned:
             if id(parameter) not in weights:  # a tied weight goes by its first name
                 copies = self._copies(name, parameter)
-                weights[id(parameter)] = Weight(name, parameter, owner, *copies)
+                is_beside = bool(self._reduced) and id(parameter) not in self._reduced
+                weights[id(parameter)] = Weight(name, parameter, owner, *copies, is_beside)
         self.weights = list(weights.values())
         self.data_group = f"{sorted(self._sharing)} {self._ddp_group}"
 
@@ -113,6 +138,14 @@ class Survey:
         return f"stage {self._stage} shard {where}", shards < dist.get_world_size()
 
 
+def dense_gradient(parameter: Tensor) -> Tensor | None:
+    """Return this rank's part of a gradient, unless it is sparse, or yet to be summed."""
+    if (gradient := parameter.grad) is None:
+        return None
+    is_alike = getattr(gradient, "placements", 0) == getattr(parameter, "placements", 0)
+    return shard(gradient) if is_alike and is_plain(shard(gradient)) else None
+
+
 def _is_fsdp(module: nn.Module, name: str) -> bool:
     """Tell whether a module is of one of FSDP's classes, without importing them."""
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), name, ()))
@@ -124,11 +157,11 @@ def _coordinates(mesh: Any) -> list[tuple[str, int]]:
     return list(zip(mesh.mesh_dim_names or [""] * mesh.ndim, mesh.get_coordinate(), strict=True))
 
 
-def _named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Name modules as the bare model does. A wrapper gives way to what it wraps."""
     yield internals.plain_name(name), module
     for part, child in module.named_children():
         if isinstance(module, DistributedDataParallel):
-            yield from _named_modules(child, name)
+            yield from named_modules(child, name)
         else:
-            yield from _named_modules(child, f"{name}.{part}" if name else part)
+            yield from named_modules(child, f"{name}.{part}" if name else part)

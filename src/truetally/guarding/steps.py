@@ -1,242 +1,162 @@
-"""Follows the training step by step, from the guard's start or from a resume."""
+"""Hooks the optimizers' steps, and follows an optimizer that is made later."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from truetally import internals
-from truetally.analysis.checks.guard.evidence import state
-from truetally.analysis.checks.guard.nonfinite import BACKWARD, FORWARD, UPDATE
-from truetally.analysis.checks.guard.same_batch import IN_A_ROW
-from truetally.distributed.layout import Layout
-from truetally.errors import warn
-from truetally.guarding import schedule
-from truetally.guarding.batches import Batches
-from truetally.guarding.gradients import Starved, Unheld
-from truetally.guarding.modes import Modes
-from truetally.guarding.notebook import Entries, Notebook
-from truetally.guarding.passes import Pass, Passes
-from truetally.guarding.placement import Survey, Weight
-from truetally.guarding.updates import Look, compare_replicas
-from truetally.guarding.witnesses import Witnesses
-from truetally.report import Report
-from truetally.states import guard as keys
-from truetally.states.guard import Occasions, Series, Sighting
+from truetally.analysis.detectors.detector import GRADIENTS
+from truetally.guarding import deepspeed, patches
+from truetally.guarding.optimizers import Optimizer
+from truetally.guarding.tensors import few
+from truetally.guarding.updates import Update
 
-FIRST_LOOKS = 3
+if TYPE_CHECKING:
+    from truetally.guarding.training import Training
 
-_PASSES_AT_MOST = 256
-_UNCALLED_AT_MOST = 10  # steps, long after the model's parts have been hooked too
+_FOLLOWED_AT_MOST = 8  # more are one for each parameter
+_OTHERS_IN_A_ROW = 25  # steps, more than a critic takes for one of its generator's
 
 
-class _Track:
-    """One optimizer. `taken` counts its steps since the start or the resume."""
+class StepHooks:
+    """Sends the events `arrival`, `before_step`, `gradients` and `after_step`.
 
-    def __init__(
-        self, notebook: Notebook, optimizer: torch.optim.Optimizer, index: int, past: Report
-    ) -> None:
-        self.optimizer, self.index, self.taken = optimizer, index, 0
-        self.schedule = schedule.Schedule(notebook, optimizer, index, past)
-        self.witnesses = Witnesses(notebook)
-        self.is_stepping = self.has_gradients = False
-        self.look: Look | None = None
-        self.held: list[Weight] = []
-        self.nonzero: list[torch.Tensor] = []
-        self.scaler_notes: tuple[Any, Any] | None = None
+    A step of the run is one of the busiest optimizer's.
+    """
 
+    def __init__(self, training: "Training", optimizers: Sequence[Any]) -> None:
+        self._training = training
+        self._all: list[Optimizer] = []
+        self._has_sentinels = False
+        self._others_in_a_row = 0
+        self.any_steps = 0  # of every optimizer in the process
+        for index, optimizer in enumerate(optimizers):
+            self._add(optimizer, index)
+        self._undo = patches.OPTIMIZER_STEPS.add(training.shielded(self._any_step))
 
-class Steps:
-    """Hooks a model and its optimizers. A step of the run is one of the busiest optimizer's."""
+    def __iter__(self) -> Iterator[Optimizer]:
+        return iter(self._all)
 
-    def __init__(
-        self,
-        notebook: Notebook,
-        model: nn.Module,
-        optimizers: Sequence[torch.optim.Optimizer],
-        layout: Layout,
-        past: Report,
-        every: int,
-        replicas: bool,
-    ) -> None:
-        self._notebook, self._model, self._layout = notebook, model, layout
-        self._every, self._replicas = every, replicas
-        self._start = self.done = state(past, keys.STEPS, Series).count or past.step
-        self.has_rollouts = False
-        self._tracks = [_Track(notebook, one, i, past) for i, one in enumerate(optimizers)]
-        self._batches, self._modes = Batches(notebook, past), Modes(notebook, model)
-        self._starved, self._unheld = Starved(notebook), Unheld(notebook, optimizers)
-        self._survey: Survey | None = None
-        self._seen: list[Pass] = []
-        self._passes = Passes(
-            model, notebook, self._wants_hashes, self._is_evaluating, self._trained, self._backward
-        )
-        self._handles = []
-        for track in self._tracks:
-            for function, when in ((self._before, "pre"), (self._after, "post")):
-                # The compiler ends its graph at an optimizer's step anyway.
-                hook = notebook.hook(partial(function, track), traced=None)
-                self._handles.append(hook.attach(track.optimizer, f"register_step_{when}_hook"))
+    def choose_first_sentinels(self) -> None:
+        """Choose before any gradient is there, since a step may never come."""
+        if not self._has_sentinels:
+            self._has_sentinels = True
+            for optimizer in self._all:
+                optimizer.hold(self._training.survey.weights)
+                optimizer.choose_sentinels(partial(self._arrives, optimizer), by_gradient=False)
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._passes.remove()
-        self._starved.remove()
-        for track in self._tracks:
-            track.witnesses.remove()
+        self._undo()
+        for optimizer in self._all:
+            optimizer.remove()
 
-    def _is_look(self, step: int, length: int = 1) -> bool:
-        """Tell whether a step is among `length` that begin with a look."""
-        return step - self._start < FIRST_LOOKS + length or step % self._every < length
-
-    def _compares_batches(self, step: int) -> bool:
-        return self._notebook.world_size > 1 and self._is_look(step, IN_A_ROW)
-
-    def _wants_hashes(self) -> bool:
-        return self._notebook.rank == 0 or self._compares_batches(self.done + 1)
-
-    def _is_evaluating(self, flag: bool) -> bool:
-        return self._modes.is_evaluating(flag, self._is_look(self.done + 1))
-
-    def _trained(self, seen: Pass) -> None:
-        if len(self._seen) < _PASSES_AT_MOST:
-            self._seen.append(seen)
-        if seen.hashes and self._notebook.rank == 0:
-            self._batches.remember(self.done + 1, seen.hashes)
-
-    def _backward(self) -> None:
-        for track in self._tracks:
-            track.witnesses.backward()
-
-    @torch.no_grad()
-    def _before(self, track: _Track, optimizer: Any, args: Any, kwargs: Any) -> None:
-        notebook = self._notebook
-        if not track.taken:
-            notebook.locate()
-        # A pause on one rank of several is a dummy batch: the weights still move on all of them.
-        track.is_stepping = not (notebook.tally.is_paused and notebook.world_size == 1)
-        if not track.is_stepping:
-            return
-        if self._is_look(self._start + track.taken + 1):
-            self._survey = Survey(self._model, self._layout, notebook.rank)
-            held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-            track.held = [w for w in self._survey.weights if id(w.parameter) in held]
-            track.look = Look(track.held)
-            track.scaler_notes = internals.scaler_notes(optimizer)
-        track.schedule.before_step()
-        # A closure, as Lightning passes, computes the gradients inside the step.
-        if not any(map(callable, (*args[1:], kwargs.get("closure")))):
-            self._take_gradients(track)
-
-    def _take_gradients(self, track: _Track) -> None:
-        step, survey = self._start + track.taken + 1, self._survey
-        if not track.has_gradients:  # a subclass's step runs the hooks again in its parent's
-            track.witnesses.judge_clearing(step)
-            if track.look and survey:
-                hookable = not (survey.is_compiled or self._passes.is_compiled)
-                self._starved.look(step, track.index, track.held, hookable)
-                self._unheld.look(step, survey.weights)
-                track.witnesses.choose(track.held)
-            self._starved.step(step, track.index)
-            track.nonzero = track.witnesses.gradients() if self._notebook.rank == 0 else []
-        if track.look:
-            track.look.take_gradients(track.schedule.at_risk())
-        track.has_gradients = True
-
-    @torch.no_grad()
-    def _after(self, track: _Track, *_: object) -> None:
-        if not track.is_stepping:
-            return
-        if not track.has_gradients:
-            self._take_gradients(track)
-        look, track.look, track.is_stepping, track.has_gradients = track.look, None, False, False
-        if not self._seen and all(_is_zero(g.get("lr")) for g in track.optimizer.param_groups):
-            return  # the empty step by which a distributed checkpoint makes the optimizer's state
-        track.taken += 1
-        step = self._start + track.taken
-        track.schedule.after_step()
-        if look:
-            if track.scaler_notes and self._survey:
-                has_norms = self._survey.is_placed or self._notebook.world_size == 1
-                look.finish(self._notebook, step, track.index, has_norms, *track.scaler_notes)
-            track.witnesses.expect_clearing()
-            del look  # its samples are not needed while the weights are hashed
-        if step > self.done:
-            self.done = step
-            self._end_step(step, track)
-
-    def _end_step(self, step: int, track: _Track) -> None:
-        notebook, survey, passes, self._seen = self._notebook, self._survey, self._seen, []
-        rank, world_size = notebook.rank, notebook.world_size
-        if rank == 0:
-            notebook.add(keys.STEPS, Series(step))
-            if track.taken == 1:
-                notebook.sight(keys.START, step, {})
-            if track.taken == schedule.COMPARED:
-                self._compare_with_the_past()
-        self._passes.widen()
-        if step - self._start == _UNCALLED_AT_MOST and not self._passes.ever_called:
-            warn(
-                f"the guard has seen no call of its model in {_UNCALLED_AT_MOST} steps, so it "
-                "watches no batches, labels or outputs: give it the model that the loop calls"
-            )
-        self._unheld.step(step)
-        modes = [seen.evaluating for seen in passes]
-        self._modes.step(step, modes or [self._is_evaluating(self._model.training)])
-        if survey and survey.is_placed and world_size > 1:
-            if self._replicas and self._is_look(step):
-                compare_replicas(notebook, step, survey.weights)
-            if self._compares_batches(step):
-                hashes = [one for seen in passes[:4] for one in seen.hashes]
-                self._batches.compare(step, hashes, survey.data_group)
-        # A policy's gradient is zero whenever its rollouts all earn the same reward.
-        nonzero = [] if self.has_rollouts or notebook.tally.is_paused else track.nonzero
-        notebook.defer(
-            partial(_entries, step, rank),
-            [(seen.labelled, seen.outputs, seen.gradients) for seen in passes],
-            nonzero,
-            [total for other in self._tracks for total in other.witnesses.arrived()],
-            [total for other in self._tracks for total in other.witnesses.weights()],
+    def _add(self, inner: Any, index: int) -> Optimizer:
+        optimizer = Optimizer(inner, index, self._training.hook)
+        # The compiler ends its graph at an optimizer's step anyway.
+        before, after = (
+            self._training.hook(partial(function, optimizer), traced=None)
+            for function in (self._before, self._after)
         )
+        if optimizer.keeps_gradients:
+            optimizer.undo.append(before.attach(inner, "register_step_pre_hook").remove)
+            optimizer.undo.append(after.attach(inner, "register_step_post_hook").remove)
+        else:
+            optimizer.undo.append(patches.wrap(inner, "step", after, before))
+            optimizer.await_gradients(anew=True)
+        self._all.append(optimizer)
+        return optimizer
 
-    def _compare_with_the_past(self) -> None:
-        both = [(track.index, track.schedule.across_the_resume()) for track in self._tracks]
-        step, me = self._start + 1, self._notebook.me
-        if known := [(index, values) for index, values in both if values]:
-            self._notebook.defer(
-                lambda values: [(keys.RESUME, Sighting(step, me, schedule.facts(values)))], known
-            )
+    def _any_step(self, inner: Any, *_: object) -> None:
+        """Follow an optimizer of the model's that is new, or that another drives, as SAM does."""
+        self.any_steps += 1
+        training = self._training
+        if any(known.is_stepping or known.reference() is inner for known in self._all):
+            self._others_in_a_row = 0
+            return
+        if training.tally.is_paused or internals.backward_pass() != -1:
+            return
+        held = {id(tensor) for group in inner.param_groups for tensor in group["params"]}
+        if not any(id(weight.parameter) in held for weight in training.survey.weights):
+            self._others_in_a_row += 1
+            if self._others_in_a_row == _OTHERS_IN_A_ROW:
+                training.cannot_see(f"another model trains after step {training.done:,}")
+            return
+        alike = (
+            o.index for o in self._all if not held.isdisjoint(id(w.parameter) for w in o.weights)
+        )
+        index = next(alike, max((known.index for known in self._all), default=-1) + 1)
+        for gone in [known for known in self._all if known.reference() is None]:
+            gone.remove()
+            self._all.remove(gone)
+        if len(self._all) < _FOLLOWED_AT_MOST:
+            optimizer = self._add(inner, index)
+            # With no new batch, it is a second optimizer in the step that another has just taken.
+            optimizer.taken = max(training.taken - (not training.calls), 0)
+            optimizer.hold(training.survey.weights)
+            training.emit("new_optimizer", optimizer)
+
+    @torch.no_grad()
+    def _arrives(self, optimizer: Optimizer, gradient: Tensor | None) -> None:
+        self._training.call_hooks.gradient_arrives()
+        if gradient is not None and not gradient.is_sparse:
+            self._training.emit("arrival", optimizer, few(gradient))
+
+    @torch.no_grad()
+    def _before(
+        self, optimizer: Optimizer, _: Any = None, args: Any = (), kwargs: Any = ()
+    ) -> None:
+        training = self._training
+        if not optimizer.taken:
+            training.locate()
+        # A pause on one rank of several is a dummy batch: the weights still move on all of them.
+        optimizer.is_stepping = not (training.tally.is_paused and training.world_size == 1)
+        if not optimizer.is_stepping:
+            return
+        if training.is_inspected(training.step_of(optimizer)):
+            optimizer.hold(training.resurvey().weights)
+            optimizer.update = Update(optimizer)
+        training.emit("before_step", optimizer)
+        # A closure, as Lightning passes, computes the gradients inside the step.
+        if not any(map(callable, (*args[1:], dict(kwargs).get("closure")))):
+            self._take_gradients(optimizer)
+
+    def _take_gradients(self, optimizer: Optimizer) -> None:
+        if not optimizer.has_gradients:  # a subclass's step runs the hooks again in its parent's
+            if optimizer.update or (optimizer.weights and not optimizer.sentinels):
+                self._has_sentinels = True
+                optimizer.choose_sentinels(partial(self._arrives, optimizer))
+            self._training.emit("gradients", optimizer)
+        if optimizer.update:
+            optimizer.update.take_gradients()
+        optimizer.has_gradients = True
+
+    @torch.no_grad()
+    def _after(self, optimizer: Optimizer, *_: object) -> None:
+        if not optimizer.is_stepping:
+            return
+        if not optimizer.has_gradients:
+            self._take_gradients(optimizer)
+        training = self._training
+        optimizer.is_stepping = optimizer.has_gradients = False
+        # A distributed checkpoint makes the optimizer's state by an empty step.
+        is_empty = not training.calls and all(_is_zero(g.get("lr")) for g in optimizer.groups)
+        if not optimizer.keeps_gradients:
+            training.cannot_see("DeepSpeed keeps the gradients to itself", GRADIENTS)
+            is_empty = deepspeed.has_skipped(optimizer.reference())
+        step = training.step_of(optimizer)
+        if not is_empty:
+            training.emit("after_step", optimizer)
+            if optimizer.update:
+                optimizer.update.record(training)
+            optimizer.taken += 1
+            optimizer.await_gradients(anew=training.is_inspected(step + 1))
+        optimizer.update = None  # its samples are not needed while the weights are hashed
+        if not is_empty and step > training.done:
+            training.end_step(step, optimizer)
 
 
 def _is_zero(rate: Any) -> bool:
     return isinstance(rate, int | float) and rate == 0
-
-
-def _entries(
-    step: int,
-    rank: int,
-    passes: Sequence[Any],
-    nonzero: Sequence[bool],
-    arrived: Sequence[float],
-    weights: Sequence[float],
-) -> Entries:
-    """Turn what every step measures into states. A sound step gives none."""
-    labels = [labelled for labelled, _, _ in passes if labelled is not None]
-    unlabelled = bool(labels) and not any(labels)
-    if unlabelled:
-        yield keys.UNLABELLED, Occasions({rank: (step,)})
-    elif not labels and nonzero and not any(nonzero):
-        yield keys.ZERO_GRADIENT, Occasions({rank: (step,)})
-    # An output of minus infinity is a masked logit, and a mean over no labels is NaN.
-    outputs = [x for labelled, found, _ in passes if labelled is not False for x in found]
-    forward = any(not x < math.inf for x in outputs)
-    if not all(map(math.isfinite, weights)):
-        own = [*arrived, *(x for _, _, gradients in passes for x in gradients)]
-        stage = FORWARD if forward else UPDATE if all(map(math.isfinite, own)) else BACKWARD
-        yield keys.SPOILED_WEIGHTS, Sighting(step, 1 << rank, stage=stage)
-    elif forward:
-        yield keys.SPOILED_OUTPUT, Sighting(step, 1 << rank, stage=FORWARD)

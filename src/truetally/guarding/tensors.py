@@ -1,7 +1,7 @@
-"""Looks at tensors where they lie, without waiting for a device and without copying them."""
+"""Reads tensors where they lie, without waiting for a device and without copying them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ _AT_ONCE = 1024
 _ROW = 512
 _HOST_PIECE = 1 << 15
 _MOST_TENSORS = 4
+_ROW_SAMPLE = 128
+_CHANGES = 7  # from one element to the next, which short or categorical rows do not reach
 _MULTIPLIERS: dict[torch.device, Tensor] = {}
 
 
@@ -47,10 +49,38 @@ def sample(tensor: Tensor, size: int = _AT_ONCE, like: Tensor | None = None) -> 
     return flat(tensor, like)[::stride]
 
 
-def glance(tensor: Tensor) -> Tensor:
+def is_data(tensor: Tensor) -> bool:
+    """Tell a tensor whose numbers can be read from an activation, or one of `vmap`'s stand-ins."""
+    if tensor.requires_grad or not is_plain(part := shard(tensor)) or not part.numel():
+        return False
+    try:
+        return part.data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def few(tensor: Tensor) -> Tensor:
     """Return a small shard as it is, and a sample of a large one. Autograd must be off."""
     part: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return part if part.numel() <= _AT_ONCE else sample(part)
+
+
+def hashes_of(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Hash a sample of each tensor that is data."""
+    return [fingerprint(sample(shard(tensor))) for tensor in tensors if is_data(tensor)]
+
+
+def row_hashes(batch: Tensor) -> Tensor:
+    """Hash a sample of each row's bits. A hash is odd if its row is too varied to recur by chance.
+
+    >>> rows = torch.arange(60).view(3, 20)
+    >>> row_hashes(rows)[1] == row_hashes(rows[1]), row_hashes(rows // 10) % 2
+    (tensor([True]), tensor([0, 0, 0]))
+    """
+    rows = batch[:_AT_ONCE].flatten(1) if batch.ndim > 1 else batch.reshape(1, -1)
+    bits = rows.view(_INTEGERS[rows.itemsize])[:, :: rows.shape[1] // _ROW_SAMPLE | 1]
+    is_varied = (bits[:, 1:] != bits[:, :-1]).sum(1) >= _CHANGES
+    return (bits * _multipliers(bits.shape[1], bits.device)).sum(1) * 2 + is_varied
 
 
 def fingerprint(elements: Tensor) -> Tensor:

@@ -1,107 +1,90 @@
-"""One costly look at an optimizer's step: norms by layer, lost updates, and the weights' hashes."""
+"""Measures an inspected step: the norms of each layer's gradient, weights and update."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from truetally.analysis.checks.guard.evidence import some
-from truetally.analysis.checks.guard.nonfinite import UPDATE
-from truetally.guarding.notebook import Entries, Notebook
-from truetally.guarding.placement import Weight
-from truetally.guarding.tensors import fingerprint, flat, is_plain, sample, shard, squares
-from truetally.states.guard import ROUNDED, SPOILED_LAYERS, WEIGHT_HASHES, Rounded, Sighting
-from truetally.states.guard_hashes import Groups, WeightHashes
+from truetally import internals
+from truetally.analysis.detectors.detector import Entries
+from truetally.guarding import stack
+from truetally.guarding.placement import Weight, dense_gradient
+from truetally.guarding.tensors import sample, shard, squares
 from truetally.states.guard_layers import LAYERS, LayerNorms
+
+if TYPE_CHECKING:
+    from truetally.guarding.optimizers import Optimizer
+    from truetally.guarding.training import Training
 
 _COPIED_WHOLE = 1 << 16
 _ONE_IN = 200
 _FEWEST, _MOST = 32, 1 << 14
 
-
-class _Label(NamedTuple):
-    """What a weight's figures are recorded under. It keeps no tensor alive."""
-
-    name: str
-    layer: str
-    copies: str
-    dtype: str
+Layers = dict[tuple[str, str], LayerNorms]  # by the layer, and the ranks that hold this shard
 
 
-class Look:
-    """Made before an optimizer's step, given the gradients once they are there, then finished."""
+class Sample(NamedTuple):
+    """Some of a weight's elements as they were before the step. A whole copy would be too large."""
 
-    def __init__(self, weights: Sequence[Weight]) -> None:
-        self._weights = [weight for weight in weights if weight.parameter.requires_grad]
-        parts = [shard(weight.parameter) for weight in self._weights]
-        self._sizes = _sample_sizes([part.numel() for part in parts])
-        self._before = [sample(*pair).clone() for pair in zip(parts, self._sizes, strict=True)]
+    weight: Weight
+    size: int
+    before: Tensor
+
+    def change(self) -> Tensor:
+        after = sample(shard(self.weight.parameter), self.size)
+        return after.to(torch.promote_types(after.dtype, torch.float32)) - self.before
+
+    def gradient(self) -> Tensor | None:
+        """Return the gradient of the same elements, if this rank has it."""
+        part = dense_gradient(self.weight.parameter)
+        return None if part is None else sample(part, self.size, shard(self.weight.parameter))
+
+
+class Update:
+    """Made before an optimizer's step, given the gradients once they are there, then recorded.
+
+    Each of its `readers` gets the layers' norms and the loss scale, once the host has them.
+    """
+
+    def __init__(self, optimizer: "Optimizer") -> None:
+        self._optimizer = optimizer
+        weights = [weight for weight in optimizer.weights if weight.parameter.requires_grad]
+        parts = [shard(weight.parameter) for weight in weights]
+        sizes = _sample_sizes([part.numel() for part in parts])
+        self.samples = [
+            Sample(weight, size, sample(part, size).clone())
+            for weight, part, size in zip(weights, parts, sizes, strict=True)
+        ]
+        self.readers: list[Callable[[Layers, float], Entries]] = []
         self._squares = [squares(part) for part in parts]
-        self._gradients: dict[int, tuple[Any, Tensor | None]] = {}
+        self._gradients: dict[int, Any] = {}
+        # A fused optimizer is told to skip, and gets its gradients with the scale still in them.
+        notes: tuple[Any, Any] = internals.scaler_notes(optimizer.reference()) or (1, 1.0)
+        self.skipped, self._scale_left = notes
+        scale = internals.loss_scale(stack.stepping_scaler())
+        self._loss_scale = 1.0 if scale is None else scale.reshape(()).clone()
 
-    def take_gradients(self, at_risk: Mapping[int, float]) -> None:
-        """Measure the gradients.
+    def take_gradients(self) -> None:
+        for index, (weight, *_) in enumerate(self.samples):
+            if self._optimizer.has_gradient(weight.parameter):
+                part = dense_gradient(weight.parameter)
+                self._gradients[index] = None if part is None else squares(part)
 
-        `at_risk` has the parameters, by id, whose lost updates count. With each comes the largest
-        step that is yet to come in a warm-up, or 0: only weights too coarse even for that count.
-        """
-        for index, (_, parameter, *_) in enumerate(self._weights):
-            if (gradient := parameter.grad) is None:
-                continue
-            part = shard(gradient)
-            placed_alike = getattr(gradient, "placements", 0) == getattr(parameter, "placements", 0)
-            if not (is_plain(part) and placed_alike):
-                self._gradients[index] = None, None
-                continue
-            pushed = None
-            if parameter.itemsize < 4 and id(parameter) in at_risk:
-                gaps = self._before[index].float().abs() * torch.finfo(parameter.dtype).eps
-                pushed = sample(part, self._sizes[index], shard(parameter)) != 0
-                pushed &= gaps >= 4 * at_risk[id(parameter)]
-            self._gradients[index] = squares(part), pushed
-
-    def finish(
-        self, notebook: Notebook, step: int, tag: int, has_norms: bool, skipped: Any, scale: Any
-    ) -> None:
-        """Measure the update, and record it all unless a loss scaler has `skipped` the step."""
-        labels, rows = [], []
-        with_gradients = {self._weights[index].layer for index in self._gradients}
-        for index, weight in enumerate(self._weights):
-            if weight.layer not in with_gradients:
-                continue
-            part, before = shard(weight.parameter), self._before[index]
-            gradient, pushed = self._gradients.get(index, (0.0, None))
-            after = sample(part, self._sizes[index])
-            change = after.to(torch.promote_types(part.dtype, torch.float32)) - before
-            update = squares(change) * (part.numel() / max(1, change.numel()))
-            lost = () if pushed is None else ((pushed & (change == 0)).sum(), pushed.sum())
-            dtype = str(part.dtype).removeprefix("torch.")
-            labels.append(_Label(weight.name, weight.layer, f"{weight.copies} #{tag}", dtype))
-            rows.append((gradient, self._squares[index], update, lost))
-        notebook.defer(
-            partial(_entries, step, notebook.me, labels, has_norms), rows, skipped, scale
-        )
-
-
-def compare_replicas(notebook: Notebook, step: int, weights: Sequence[Weight]) -> None:
-    """Send the hashes of the weights that other ranks hold too."""
-    me, world_size = notebook.me, notebook.world_size
-    names: dict[str, list[str]] = {}
-    hashes: dict[str, list[Tensor]] = {}
-    for weight in weights:
-        if weight.has_copies:
-            names.setdefault(weight.copies, []).append(weight.name)
-            hashes.setdefault(weight.copies, []).append(fingerprint(flat(shard(weight.parameter))))
-
-    def build(values: Sequence[tuple[int, ...]]) -> Entries:
-        pairs = zip(names.items(), values, strict=True)
-        groups: Groups = {(group, tuple(own)): {found: me} for (group, own), found in pairs}
-        yield WEIGHT_HASHES, WeightHashes(world_size, {step: (me, groups)})
-
-    notebook.defer(build, list(hashes.values()))
+    def record(self, training: "Training") -> None:
+        """Measure the update, and record it all unless a loss scaler has skipped the step."""
+        keys, rows = [], []
+        with_gradients = {self.samples[index].weight.layer for index in self._gradients}
+        for index, one in enumerate(self.samples):
+            if one.weight.layer in with_gradients:
+                update = squares(one.change()) * one.weight.size / max(1, one.before.numel())
+                keys.append((one.weight.layer, f"{one.weight.copies} #{self._optimizer.index}"))
+                rows.append((self._gradients.get(index, 0.0), self._squares[index], update))
+        is_whole = training.survey.is_placed or training.world_size == 1
+        build = partial(_entries, keys, self.readers, is_whole)
+        training.defer(build, rows, self.skipped, self._scale_left, self._loss_scale)
 
 
 def _sample_sizes(sizes: Sequence[int]) -> list[int]:
@@ -113,29 +96,21 @@ def _sample_sizes(sizes: Sequence[int]) -> list[int]:
 
 
 def _entries(
-    step: int,
-    me: int,
-    labels: Sequence[_Label],
-    has_norms: bool,
+    keys: Sequence[tuple[str, str]],
+    readers: Sequence[Callable[[Layers, float], Entries]],
+    is_whole: bool,
     rows: Sequence[Any],
     skipped: float,
     scale: float,
+    loss_scale: float,
 ) -> Entries:
     if skipped or not scale:
         return
-    layers: dict[tuple[str, str], LayerNorms] = {}
-    rounded: dict[str, dict[tuple[str, str], tuple[int, int]]] = {}
-    for label, (gradient, weight, update, lost) in zip(labels, rows, strict=True):
+    layers: Layers = {}
+    for key, (gradient, weight, update) in zip(keys, rows, strict=True):
         norms = LayerNorms(1, (gradient or 0.0) / scale / scale, weight, update, gradient is None)
-        key = label.layer, label.copies
         layers[key] = layers[key] + norms if key in layers else norms
-        if lost:
-            rounded.setdefault(label.copies, {})[label.name, label.dtype] = lost
-    for (layer, copies), norms in layers.items() if has_norms else ():
+    for (layer, copies), norms in layers.items() if is_whole else ():
         yield (LAYERS + layer, copies), norms
-    for copies, counts in rounded.items():
-        yield (ROUNDED, copies), Rounded(counts)
-    spoiled = [key[0] for key, n in layers.items() if not math.isfinite(n.weight + n.update)]
-    if spoiled:
-        facts = {**some(spoiled[::-1]), "all": len(spoiled) == len(layers)}
-        yield SPOILED_LAYERS, Sighting(step, me, facts, UPDATE)
+    for reader in readers:
+        yield from reader(layers, loss_scale)

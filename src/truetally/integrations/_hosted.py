@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from truetally import guarding, internals
 from truetally.errors import printable, warn
-from truetally.guarding.guard import check_every
+from truetally.guarding.guard import check_every, check_ignore
 from truetally.integrations._code import names_tally
 from truetally.recording import Tally
 from truetally.report import Report
@@ -161,6 +161,7 @@ def guard_options(guard: bool | Mapping[str, Any]) -> dict[str, Any] | None:
     for name in guard.keys() - known:
         raise TypeError(f"guard= has no option {name!r}; there are {', '.join(known)}")
     check_every(guard.get("every", 1))
+    check_ignore(guard.get("ignore", ()))
     return dict(guard)
 
 

@@ -48,6 +48,8 @@ class Alarms:
                 self._fatal.append(finding)
             if speaks:
                 self._outputs.announce(finding)
+        for finding in self.watch.judge.pop_unwatched() if speaks else ():
+            self._outputs.mention(finding)
 
     def stop_if_due(self) -> None:
         """Raise for what the last window brought, if the user has asked for that."""

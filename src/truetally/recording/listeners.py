@@ -32,6 +32,15 @@ class Subscription:
         self._scopes, self.alarms = scopes, alarms
         self.layout, self.cancel = layout, cancel
 
+    @property
+    def phase(self) -> str:
+        """The phase that the loop is in."""
+        return self._scopes.observations.scope.phase
+
+    def follow_losses(self, take: Callable[[str], None] | None) -> None:
+        """Have `take` called with the key of each `Tally.loss`."""
+        self._scopes.on_loss = take
+
     def record(self, tensors: Sequence[Any], settle: Callable[[list[Any]], States]) -> None:
         """Record the states that `settle` makes of the host's copies of these device tensors.
 

@@ -81,6 +81,10 @@ class Outputs:
             logging.getLogger("truetally").warning("truetally %s", printable(str(finding)))
         self._tell("alert", finding)
 
+    def mention(self, finding: Finding) -> None:
+        """Show on the consoles a finding that is no alarm."""
+        self._tell("alert", finding, only=lambda sink: isinstance(sink, Console))
+
     def alert(self, death: Finding, *, anywhere: bool, trackers: bool) -> None:
         """Tell either sort of sink of a death. A console has the traceback."""
 

@@ -33,6 +33,7 @@ class Scopes:
         self._updates = 0
         self._inherited: list[Observations] = []  # from the processes that forked this one
         self._closed = False
+        self.on_loss: Callable[[str], None] | None = None  # takes the key of each `Tally.loss`
 
     @property
     def paused(self) -> int:

@@ -196,6 +196,8 @@ class Tally:
                 )
             weight = 1
         self._recorder.weigh(Loss, name, value, weight, total, mask, by, labels, replicated)
+        if not self._recorder.probes[0]() and (on_loss := self._scopes.on_loss):  # unless traced
+            on_loss(self._scopes.key(name))
 
     def sum(
         self,

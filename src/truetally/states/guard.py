@@ -1,6 +1,6 @@
 """The evidence that the guard records. It has no readings, so no console or sink shows it.
 
-A set of ranks is an integer with one bit for each.
+A set of ranks is an integer with one bit for each. Each detector names its own keys.
 """
 
 from dataclasses import field, replace
@@ -13,25 +13,7 @@ from truetally.states.state import Readings, State
 PREFIX = "guard/"
 START = "guard/start"  # the first step of a guard, or the first after a resume
 STEPS = "guard/steps"
-RATES = "guard/lr/"  # and the optimizer's index
-STATE_STEPS = "guard/state_steps/"  # likewise
-BATCHES = "guard/batches"
-WEIGHT_HASHES = "guard/weight_hashes"
-BATCH_HASHES = "guard/batch_hashes"
-UNHELD = "guard/unheld"
-STARVED = "guard/starved"
-ROUNDED = "guard/rounded"
-UNCLEARED = "guard/uncleared"
-REPLAY = "guard/replay"
-RESUME = "guard/resume"
-EVALUATING = "guard/evaluating"
-UNLABELLED = "guard/unlabelled"
-ZERO_GRADIENT = "guard/zero_gradient"
-SPOILED_OUTPUT = "guard/spoiled_output"
-SPOILED_WEIGHTS = "guard/spoiled_weights"
-SPOILED_LAYERS = "guard/spoiled_layers"
-FIRST_ROLLOUT = "guard/first_rollout"
-ROLLOUT_KL = "guard/rollout_kl"
+UNWATCHED = "guard/unwatched"
 
 HEAD = 16
 _LATEST_STEPS = 64
@@ -53,11 +35,11 @@ class Evidence(State):
         return {}
 
 
-class Sighting(Evidence, kind="guard.sighting"):
+class Occurrence(Evidence, kind="guard.sighting"):
     """The first step at which some ranks saw something. Within a step, the lowest `stage` wins.
 
-    >>> Sighting(7, 0b01, stage=1) + Sighting(7, 0b10) + Sighting(9, 0b01)
-    Sighting(step=7, ranks=2, facts={}, stage=0)
+    >>> Occurrence(7, 0b01, stage=1) + Occurrence(7, 0b10) + Occurrence(9, 0b01)
+    Occurrence(step=7, ranks=2, facts={}, stage=0)
     """
 
     step: int = 0
@@ -75,8 +57,8 @@ class Sighting(Evidence, kind="guard.sighting"):
         return not self.ranks, self.step, self.stage
 
 
-class Status(Sighting, kind="guard.status"):
-    """A sighting that a later one replaces. One without facts says that the doubt is over."""
+class Status(Occurrence, kind="guard.status"):
+    """An occurrence that a later one replaces. One without facts says that the doubt is over."""
 
     def order(self) -> tuple[int, ...]:
         return not self.ranks, not self.facts, self.stage, self.step
@@ -130,3 +112,28 @@ class Rounded(Evidence, kind="guard.rounded"):
     """For each parameter and dtype, how many sampled updates were lost, and of how many."""
 
     counts: dict[tuple[str, str], tuple[int, int]] = field(default_factory=dict)
+
+
+class Unwatched(Evidence, kind="guard.unwatched"):
+    """For each reason, the kinds of finding that were not looked for. No kinds stand for any."""
+
+    reasons: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def merge(self, other: Self) -> Self:
+        reasons = dict(self.reasons)
+        for reason, kinds in other.reasons.items():
+            reasons[reason] = tuple(sorted({*reasons.get(reason, ()), *kinds}))
+        return type(self)(dict(sorted(reasons.items())))
+
+    def sentences(self) -> list[str]:
+        """Say it for each reason.
+
+        >>> Unwatched({"the model is compiled": ("a", "b")}).sentences()
+        ['The guard does not look for a, b, because the model is compiled.']
+        """
+        return [
+            f"The guard does not look for {', '.join(kinds)}, because {reason}."
+            if kinds
+            else f"The guard does not see all of the training, because {reason}."
+            for reason, kinds in self.reasons.items()
+        ]

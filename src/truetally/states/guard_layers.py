@@ -1,4 +1,4 @@
-"""The norms of one layer, at the steps that the guard looks at."""
+"""The norms of one layer, at the steps that the guard inspects."""
 
 import math
 from dataclasses import replace
@@ -13,9 +13,9 @@ LAYERS = "layers/"
 
 
 class LayerNorms(State, kind="guard.layer_norms"):
-    """Sums of squares over the ranks' shards. A window reads as the root mean square of its looks.
+    """Sums of squares over the ranks' shards. A window reads as their root mean square.
 
-    `unreduced` counts gradients whose norm no rank can know alone.
+    `looks` counts the inspections, and `unreduced` the gradients whose norm no rank can know alone.
 
     >>> (LayerNorms(1, 9.0, 64.0, 1.0) + LayerNorms(1, 16.0, 36.0, 0.0)).read()
     {'grad_norm': 5.0, 'weight_norm': 10.0, 'update_ratio': 0.1}
@@ -39,8 +39,8 @@ class LayerNorms(State, kind="guard.layer_norms"):
         squares = {
             "grad_norm": partial
             if self.unreduced
-            else divide(self.gradient, self.looks, "no look"),
-            "weight_norm": divide(self.weight, self.looks, "no look"),
+            else divide(self.gradient, self.looks, "no inspection"),
+            "weight_norm": divide(self.weight, self.looks, "no inspection"),
             "update_ratio": divide(self.update, self.weight, "the weights are all zero"),
         }
         return {name: math.sqrt(x) if x > 0 else x for name, x in squares.items()}

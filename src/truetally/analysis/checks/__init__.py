@@ -23,6 +23,7 @@ from truetally.analysis.checks import (
     validation,
 )
 from truetally.analysis.curves import Curves
+from truetally.analysis.detectors import KINDS
 from truetally.analysis.finding import SEVERITIES, Finding
 from truetally.runlog import Run
 
@@ -48,7 +49,7 @@ LIVE_KINDS = (
     *("divergence", "spike", "unstable", "stuck", "overfit", "unstable-validation"),
     *("reward-collapse", "entropy", "kl", "length-cap", "no-spread", "likelihood-fall"),
     *("gradient-norm", "loss-scale", "slowdown", "straggler", "underflow", "overflow"),
-    *guard.RULES,
+    *KINDS,
 )
 
 

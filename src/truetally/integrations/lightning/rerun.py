@@ -20,7 +20,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from truetally.errors import reraise_interruption
 from truetally.integrations._code import names_tally
-from truetally.integrations._random_state import RandomState
 from truetally.integrations.lightning.logged import Call, call_of
 from truetally.integrations.lightning.overrides import has_own
 from truetally.integrations.lightning.packages import package_of
@@ -34,6 +33,7 @@ from truetally.integrations.lightning.repeats import (
 )
 from truetally.integrations.lightning.snapshot import Snapshot
 from truetally.integrations.lightning.staging import StagingTally, States
+from truetally.random_state import RandomState
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -13,10 +13,10 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from truetally.errors import reraise_interruption
-from truetally.integrations._random_state import RandomState
 from truetally.integrations.transformers import batches
 from truetally.integrations.transformers.batches import ALL_REPEATS, Padding
 from truetally.integrations.transformers.losses import Losses
+from truetally.random_state import RandomState
 from truetally.states.elementwise import IGNORED
 
 _FAILED = "the step fails on a part of the last batch, which would have left the repeats out"

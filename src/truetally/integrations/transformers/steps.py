@@ -12,7 +12,6 @@ from torch.nn import Module
 
 from truetally.integrations._code import names_tally
 from truetally.integrations._hosted import HostedTally
-from truetally.integrations._random_state import RandomState
 from truetally.integrations.transformers import (
     batches,
     generation,
@@ -29,6 +28,7 @@ from truetally.integrations.transformers.objectives import Inputs
 from truetally.integrations.transformers.shield import Shield
 from truetally.integrations.transformers.trl_figures import TrlFigures
 from truetally.internals import is_compiled, is_compiled_wrapper
+from truetally.random_state import RandomState
 
 Step = Callable[..., Any]
 

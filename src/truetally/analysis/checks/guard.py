@@ -1,50 +1,19 @@
-"""The rules that judge what `tt.guard` records, during the run and from its log alike.
+"""Judges what `tt.guard` records, during the run and from its log alike."""
 
-A rule is a module with `find(window, total)`. It gets the latest Report, and the guard's states
-merged since it started or resumed.
-"""
+from dataclasses import replace
 
-from collections.abc import Callable
-
-from truetally.analysis.checks.guard import (
-    data_replay,
-    eval_mode,
-    lost_update,
-    no_gradient,
-    no_labels,
-    nonfinite,
-    not_optimized,
-    replica_drift,
-    resume_reset,
-    same_batch,
-    stale_gradient,
-    stale_rollout,
-)
 from truetally.analysis.curves import Curves
+from truetally.analysis.detectors import DETECTORS
+from truetally.analysis.detectors.detector import Detector
 from truetally.analysis.finding import SEVERITIES, Finding
 from truetally.errors import warn
 from truetally.report import Report
 from truetally.runlog import Run
 from truetally.runlog.windows import MALFORMED, StoredWindow, states_of
-from truetally.states.guard import PREFIX, START
+from truetally.states.guard import PREFIX, START, UNWATCHED, Unwatched
 from truetally.states.guard_layers import LAYERS
 
-RULES: dict[str, Callable[[Report, Report], Finding | None]] = {
-    "nonfinite": nonfinite.find,
-    "replica-drift": replica_drift.find,
-    "not-optimized": not_optimized.find,
-    "no-gradient": no_gradient.find,
-    "lost-update": lost_update.find,
-    "stale-gradient": stale_gradient.find,
-    "same-batch": same_batch.find,
-    "data-replay": data_replay.find,
-    "resume-reset": resume_reset.find,
-    "eval-mode": eval_mode.find,
-    "no-labels": no_labels.find,
-    "stale-rollout": stale_rollout.find,
-}
-# Later steps can clear these: a rare head gets its gradient, or an epoch proves to have ended.
-_REVOCABLE = ("no-gradient", "data-replay")
+_KEYS = frozenset({START, UNWATCHED, *(key for detector in DETECTORS for key in detector.keys)})
 
 
 class Judge:
@@ -54,6 +23,8 @@ class Judge:
         self._total = Report()
         self._earlier: list[Finding] = []  # from before the latest resume
         self._standing: dict[str, Finding] = {}
+        self._unwatched: dict[str, Finding] = {}  # by their evidence
+        self._popped = 0
 
     @property
     def findings(self) -> list[Finding]:
@@ -63,27 +34,44 @@ class Judge:
             first.setdefault(finding.kind, finding)
         return list(first.values())
 
+    @property
+    def unwatched(self) -> list[Finding]:
+        """Notes of what the guard could not watch, one for each reason."""
+        return list(self._unwatched.values())
+
+    def pop_unwatched(self) -> list[Finding]:
+        """Return those of the notes that have come since the last call."""
+        popped, self._popped = self._popped, len(self._unwatched)
+        return self.unwatched[popped:]
+
     def take(self, window: Report) -> list[Finding]:
         """Judge the next window, and return the findings that it brings."""
-        own = {name: state for name, state in window.states.items() if name.startswith(PREFIX)}
+        states = window.states
+        own = {key: states[key] for key in _KEYS.intersection(states)}
         if not own:
             return []
+        if isinstance(unwatched := own.pop(UNWATCHED, None), Unwatched):
+            for text in unwatched.sentences():
+                note = Finding("unwatched", "guard", window.step, "info", text)
+                self._unwatched.setdefault(text, note)
         if START in own:
             self._earlier, self._standing, self._total = self.findings, {}, Report()
         self._total = self._total.then(Report(own, step=window.step))
         brought = []
-        for kind, find in RULES.items():
-            known, found = self._standing.get(kind), find(window, self._total)
+        for detector in DETECTORS:
+            if own.keys().isdisjoint(detector.keys):
+                continue
+            known, found = self._standing.get(detector.kind), detector.judge(window, self._total)
             if found and (not known or _precedence(found)[0] < _precedence(known)[0]):
-                self._standing[kind] = found
+                found = self._standing[detector.kind] = _with_its_switch(found, detector)
                 brought.append(found)
-            elif known and not found and kind in _REVOCABLE:
-                del self._standing[kind]
+            elif known and not found and detector.is_revocable:
+                del self._standing[detector.kind]
         return brought
 
 
 def findings_of(run: Run) -> list[Finding]:
-    """Return what the guard found in a run, from its log."""
+    """Return what the guard found in a run, from its log, and what it could not watch."""
     judge = Judge()
     for window in run if run.exact else ():
         # Most logs have no guard, and decoding their states would take longer than all checks.
@@ -93,7 +81,7 @@ def findings_of(run: Run) -> list[Finding]:
             except (*MALFORMED, IndexError):
                 warn(f"the guard's findings end at step {window.step:,}, whose states are damaged")
                 break
-    return judge.findings
+    return judge.findings + judge.unwatched
 
 
 def beside(curves: Curves, others: list[Finding]) -> list[Finding]:
@@ -111,6 +99,16 @@ def beside(curves: Curves, others: list[Finding]) -> list[Finding]:
         return other.key.startswith(LAYERS) or ("no-labels" in kinds and is_loss)
 
     return found + [other for other in others if not is_explained(other)]
+
+
+def _with_its_switch(finding: Finding, detector: type[Detector]) -> Finding:
+    """Add to an alarm what `ignore=` takes to silence it."""
+    if not finding.is_alarm:
+        return finding
+    layer = finding.key.removesuffix(".weight").removesuffix(".bias")
+    alone = f', or ignore=["{layer}"] for that layer alone' if detector.is_by_layer else ""
+    switch = f'If it is meant, pass the guard ignore=["{finding.kind}"]{alone}.'
+    return replace(finding, advice=f"{finding.advice} {switch}")
 
 
 def _precedence(finding: Finding) -> tuple[int, int]:

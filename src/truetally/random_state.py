@@ -1,4 +1,4 @@
-"""Keeps work that a trainer would not do alone from changing the random numbers that it draws."""
+"""Keeps work of ours from changing the random numbers that a training draws."""
 
 import random
 from typing import Any, NamedTuple

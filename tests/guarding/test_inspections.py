@@ -1,4 +1,4 @@
-"""What a look measures, against direct calculations, and what it costs a device and the ranks."""
+"""What an inspection measures, against direct calculations, and what it costs."""
 
 import math
 
@@ -14,7 +14,7 @@ import truetally as tt
 from scorecard.guard import faults, healthy
 from scorecard.guard.training import Training
 from truetally.guarding.tensors import fingerprint, flat
-from truetally.states.guard import Occasions, Rounded, Series, Sighting, Status
+from truetally.states.guard import Occasions, Occurrence, Rounded, Series, Status
 from truetally.states.guard_hashes import BatchHashes, WeightHashes
 from truetally.states.guard_layers import LayerNorms
 from truetally.testing import check_laws
@@ -185,7 +185,7 @@ def test_on_a_device_only_the_flush_reads_and_the_findings_are_the_same(case):
 
 
 def test_the_guards_states_obey_the_laws():
-    check_laws([Sighting(3, 1, {"a": 1}), Sighting(3, 2, {"a": 2}), Sighting(2, 4, stage=1)])
+    check_laws([Occurrence(3, 1, {"a": 1}), Occurrence(3, 2, {"a": 2}), Occurrence(2, 4, stage=1)])
     check_laws([Status(3, 1, {"a": 1}), Status(5, 2), Status(4, 4, {"a": 2}, 1)])
     check_laws([Series.of(index, index / 2, keep=2) for index in range(3)], commutative=False)
     check_laws([Occasions({0: (1, 2)}), Occasions({1: (2,)}), Occasions({0: (5,)})])
