@@ -48,6 +48,10 @@ def place(page, selector, step, down=0.5):
 def hover(page, selector, step, down=0.5):
     """Return the rows that the pointer brings up: each a label, a figure and its step."""
     page.mouse.move(*place(page, selector, step, down))
+    return tip(page)
+
+
+def tip(page):
     cells = "rows => rows.map(row => [...row.children].map(cell => cell.textContent))"
     return [tuple(row) for row in page.eval_on_selector_all("#tip:not([hidden]) p", cells)]
 
@@ -68,3 +72,21 @@ def is_on_screen(page, selector):
 def tiles(page):
     labels, figures = (page.locator(f".tiles {tag}").all_text_contents() for tag in ("dt", "dd"))
     return dict(zip(labels, map(str.strip, figures), strict=True))
+
+
+def is_uncovered(page, selector):
+    """Whether a thing is on the screen, and under none of the bars that stay at the top."""
+    settle(page)
+    on_top = """thing => {
+        const { left, top, width } = thing.getBoundingClientRect();
+        return thing.contains(document.elementFromPoint(left + width / 2, top + 2));
+    }"""
+    return is_on_screen(page, selector) and page.eval_on_selector(selector, on_top)
+
+
+def focused(page, selector):
+    return page.eval_on_selector(selector, "thing => thing.contains(document.activeElement)")
+
+
+def uprights(page, selector):
+    return [shape["x0"] for shape in of_chart(page, selector, "layout.shapes")]

@@ -16,6 +16,7 @@ from analysis.pages import (
     settle,
     tick_labels,
     tiles,
+    uprights,
     zoom,
 )
 
@@ -135,7 +136,8 @@ def test_the_attempts_before_a_start_from_scratch_are_drawn(show, tmp_path):
     (log := tmp_path / "train.log").write_text("".join(rows))
     page = show(log)
     assert lines(page, "#loss") == [attempts[2], attempts[0], attempts[1]]
-    assert page.locator(".finding a").all_inner_texts() == ["attempt 1", "attempt 2"]
+    assert page.locator(".what a").all_inner_texts() == ["attempt 1", "attempt 2"]
+    assert uprights(page, "#loss") == [4, 6] and "started again" in page.text_content("#loss .plot")
 
     page = show([log, run_of("other", [1, 2], loss=float)])
     assert lines(page, "#loss") == [attempts[2], {1: 1, 2: 2}]
@@ -302,7 +304,7 @@ def test_a_real_logs_three_attempts(show, shared_data):
     page = show(log)
     last, first, second = lines(page, "#loss")
     assert [*first.items(), *second.items(), *last.items()] == printed(log, "loss")
-    assert page.locator(".finding a").all_inner_texts() == ["attempt 1", "attempt 2"]
+    assert page.locator(".what a").all_inner_texts() == ["attempt 1", "attempt 2"]
 
 
 def test_a_real_long_run_and_the_dip_of_its_loss_scale(show, shared_data):

@@ -12,8 +12,8 @@ from truetally.analysis.noise import Floats, noise
 from truetally.analysis.pace import Pace, paces
 from truetally.analysis.summary import Record, best_of, in_reading_order
 from truetally.errors import InputError
+from truetally.importers.reader import RunOrPath, as_run
 from truetally.keys import Role
-from truetally.runlog import Run
 from truetally.states.score import Paired, Score
 
 ROUNDING = 1e-12  # how far the same data, split in another way, may move a figure
@@ -98,14 +98,14 @@ class Comparison:
 
 
 def compare(
-    a: Run, b: Run, *, tolerance: float = ROUNDING, keys: Sequence[str] | None = None
+    a: RunOrPath, b: RunOrPath, *, tolerance: float = ROUNDING, keys: Sequence[str] | None = None
 ) -> Comparison:
-    """Compare two runs in these keys, or in all but those of time and memory.
+    """Compare two runs or paths in these keys, or in all but those of time and memory.
 
     Two figures differ if they are further apart than `tolerance` times the larger, or times the
     key's usual size where both are near zero.
 
-    >>> from truetally.report import Report
+    >>> from truetally import Report, Run
     >>> def run(*losses):
     ...     return Run(Report(values={"loss": v}, step=n) for n, v in enumerate(losses, start=1))
     >>> compare(run(4.0, 3.0, 2.0), run(4.0, 3.0, 2.01)).parts
@@ -113,7 +113,7 @@ def compare(
     >>> compare(run(4.0, 3.0, 2.0), run(4.0, 3.0, 2.01), tolerance=0.01).same
     True
     """
-    return comparison_of(Curves(a), Curves(b), tolerance, keys)
+    return comparison_of(Curves(as_run(a)), Curves(as_run(b)), tolerance, keys)
 
 
 def comparison_of(a: Curves, b: Curves, tolerance: float, keys: Sequence[str] | None) -> Comparison:

@@ -17,6 +17,7 @@ from truetally.runlog.printed import PrintedRows
 from truetally.runlog.run import OWN_FORMAT, Attempt, Run, Source
 
 T = TypeVar("T")
+RunOrPath = Run | str | os.PathLike[str]
 
 
 def read(
@@ -61,6 +62,13 @@ def read_all(
     """
     file, name, attempts = _parse(path, step, loss)
     return [_run(a, Source(name, file, i, len(attempts)), loss) for i, a in enumerate(attempts)]
+
+
+def as_run(run: RunOrPath) -> Run:
+    """Return a run as it is, or read the one at a path."""
+    if not isinstance(run, Run | str | os.PathLike):
+        raise TypeError(f"expected a Run or a path, got {type(run).__name__}")
+    return run if isinstance(run, Run) else read(run)
 
 
 def _parse(

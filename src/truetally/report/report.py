@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from truetally.errors import reraise_interruption
+from truetally.report import display
 from truetally.states import Elapsed, Invalid, State, Undefined
 from truetally.states.elapsed import NO_TIME
 from truetally.states.invalid import across_windows, join_all
@@ -132,6 +133,9 @@ class Report(Mapping[str, float]):
 
     def __repr__(self) -> str:
         return f"Report(step={self.step}, {self._figures()})"
+
+    def _repr_html_(self) -> str:
+        return display.table(self._figures(), self.step)
 
     def _contents(self) -> tuple[Mapping[str, State], Elapsed]:
         # A subclass may decode them only when asked. Every flush is spared that detour.

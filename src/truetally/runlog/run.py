@@ -1,5 +1,6 @@
 """A run, as read from its log."""
 
+import importlib
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -296,6 +297,10 @@ class Run(Sequence[Report]):
     def __repr__(self) -> str:
         span = f", steps {self[0].step} to {self[-1].step}" if self else ""
         return f"Run({len(self)} windows{span})"
+
+    def _repr_html_(self) -> str:
+        """Only a notebook calls this. Findings are made in a layer above, which loads only then."""
+        return str(importlib.import_module("truetally.analysis.notebook").run_html(self))
 
 
 def columns_of(run: Run) -> PrintedRows | None:

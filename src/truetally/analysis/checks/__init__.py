@@ -25,7 +25,7 @@ from truetally.analysis.checks import (
 from truetally.analysis.curves import Curves
 from truetally.analysis.detectors import KINDS
 from truetally.analysis.finding import SEVERITIES, Finding
-from truetally.runlog import Run
+from truetally.importers.reader import RunOrPath, as_run
 
 CHECKS: tuple[Callable[[Curves], Iterable[Finding]], ...] = (
     ending.find,
@@ -53,16 +53,16 @@ LIVE_KINDS = (
 )
 
 
-def check(run: Run) -> list[Finding]:
-    """Return a run's findings: the gravest first, and then by step.
+def check(run: RunOrPath) -> list[Finding]:
+    """Return the findings of a run, or of the one at a path: the gravest first, and then by step.
 
-    >>> from truetally.report import Report
+    >>> from truetally import Report, Run
     >>> losses = enumerate([2.0, 1.5, float("nan")], start=1)
     >>> (finding,) = check(Run(Report(values={"loss": v}, step=step) for step, v in losses))
     >>> finding.kind, finding.key, finding.step, finding.severity
     ('nonfinite', 'loss', 3, 'error')
     """
-    return findings_in(Curves(run))
+    return findings_in(Curves(as_run(run)))
 
 
 def findings_in(curves: Curves) -> list[Finding]:

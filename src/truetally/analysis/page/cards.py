@@ -1,7 +1,7 @@
 """Each run's card, in plain HTML: its findings, and a few headline figures."""
 
 import html
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from urllib.parse import urlencode
 
@@ -9,12 +9,14 @@ import numpy as np
 
 from truetally.analysis.checks.coverage import judged
 from truetally.analysis.curves import Curves, Ints
-from truetally.analysis.finding import SEVERITIES, Finding, counted
+from truetally.analysis.finding import SEVERITIES, counted
 from truetally.analysis.page.charts import COLOURS, losses_of
+from truetally.analysis.page.links import Target
 from truetally.analysis.page.runs import ShownRun
 from truetally.analysis.summary import best_of, figure_text, is_headline
 from truetally.analysis.verdict import CLEAN, reservation, verdict
 from truetally.errors import printable
+from truetally.report.display import as_html
 
 _MOST_PARTS = 6
 _MOST_SETS = 12  # a chart's caption has the best of any other
@@ -41,47 +43,53 @@ def run_card(runs: Sequence[ShownRun], index: int) -> str:
         for label, value, note in _tiles(shown.curves)
     )
     return (
-        f'<article class="card run" style="--run: var(--series-{index % COLOURS})"><header>'
+        f'<article class="card run" data-of="{index}" '
+        f'style="--run: var(--series-{index % COLOURS})"><header>'
         f'<h3>{as_html(shown.name)}</h3><span class="facts">{as_html(" · ".join(facts))}</span>'
         f'<span class="verdict {gravest}">{as_html(summary)}</span></header>'
         f'<p class="judged">{as_html(seen)}</p>'
-        f'<ul class="findings">{"".join(map(_finding, findings, _links(runs, index)))}'
+        f'<ul class="findings">{"".join(_findings(runs, index))}'
         f'</ul><dl class="tiles">{tiles}</dl></article>'
     )
 
 
-def as_html(text: str) -> str:
-    """Return HTML that shows this text, whatever is in it."""
-    return html.escape(printable(text))
-
-
-def _finding(finding: Finding, link: str) -> str:
-    return (
-        f'<li class="finding {finding.severity}"><p class="what"><b>{finding.severity}</b> '
-        f"{as_html(finding.kind)}{link}</p><p>{as_html(finding.evidence)} "
-        f'<span class="advice">{as_html(finding.advice)}</span></p></li>'
-    )
-
-
-def _links(runs: Sequence[ShownRun], index: int) -> Iterator[str]:
-    """Yield a link for each finding, to its key's chart around its step."""
+def _findings(runs: Sequence[ShownRun], index: int) -> Iterator[str]:
+    """Yield each finding, with a link from its heading and from each thing that it names."""
     shown, attempts = runs[index], count(1)
-    unit = shown.curves.run.source.step_unit
-    for finding in shown.findings:
-        key = shown.key_for(finding)
+    for finding, links in zip(shown.findings, shown.links, strict=True):
+        place, heading = index, ""
         if finding.kind == "restart" and not finding.step:
-            place = shown.attempts.get(number := next(attempts))
-            if place is None or not len(steps := runs[place].curves.steps):
-                yield ""
-            else:
-                yield _link(f"attempt {number}", place, "", 0, int(steps[-1]) * 21 // 20 + 1)
-        elif key:
-            reach = _reach(shown.curves[key].steps, shown.curves.steps)
-            start, stop = max(0, finding.step - reach), finding.step + reach
-            chart = "" if key in losses_of(shown.curves, len(runs)) else key
-            yield _link(f"{unit} {finding.step:,}", index, chart, start, stop)
-        else:
-            yield ""
+            place = shown.attempts.get(number := next(attempts), index)
+            if place != index and len(steps := runs[place].curves.steps):
+                view = {"from": 0, "to": int(steps[-1]) * 21 // 20 + 1}
+                heading = _link(f"attempt {number}", place, view)
+        elif links.main:
+            # What is wrong with a layer shows against the rest of the run.
+            main = links.main if links.main.layer else links.main._replace(step=finding.step)
+            text = f"{shown.curves.run.source.step_unit} {finding.step:,}"
+            heading = _link(text, index, _view(runs, index, main))
+        evidence = "".join(
+            _link(text, place, _view(runs, index, target)) if target else as_html(text)
+            for text, target in links.parts
+        )
+        yield (
+            f'<li class="finding {finding.severity}"><p class="what"><b>{finding.severity}</b> '
+            f"{as_html(finding.kind)}{heading}</p><p>{evidence} "
+            f'<span class="advice">{as_html(finding.advice)}</span></p></li>'
+        )
+
+
+def _view(runs: Sequence[ShownRun], index: int, target: Target) -> dict[str, int | str]:
+    """Return the fields of the address that shows a target."""
+    curves = runs[index].curves
+    view: dict[str, int | str] = {}
+    if target.step is not None and len(curves.steps):
+        reach = _reach(curves[target.key].steps if target.key else curves.steps, curves.steps)
+        view = {"from": max(0, target.step - reach), "to": target.step + reach}
+    if target.layer:
+        return view | {"run": index, "layer": printable(target.layer)}
+    is_leading = not curves.reward and target.key in losses_of(curves, len(runs))
+    return view if is_leading else view | {"key": printable(target.key)}
 
 
 def _reach(points: Ints, steps: Ints) -> int:
@@ -90,9 +98,8 @@ def _reach(points: Ints, steps: Ints) -> int:
     return max(1, round(span * max(1 / 20, min(1 / 2, 8 / len(points)))))
 
 
-def _link(text: str, run: int, key: str, start: int, stop: int) -> str:
-    view = {"from": start, "to": stop} | ({"key": printable(key)} if key else {})
-    return f'<a href="#{html.escape(urlencode(view))}" data-run="{run}">{text}</a>'
+def _link(text: str, run: int, view: Mapping[str, int | str]) -> str:
+    return f'<a href="#{html.escape(urlencode(view))}" data-run="{run}">{as_html(text)}</a>'
 
 
 def _tiles(curves: Curves) -> list[tuple[str, str, str]]:

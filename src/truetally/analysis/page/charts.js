@@ -1,4 +1,4 @@
-// The section of curves: a card for each key, in groups, with the filter and the findings' links.
+// The section of curves: a card for each key, in groups, with the filter.
 
 const allSeries = data.charts.flatMap(({ series }) => series);
 const inShownRun = ({ run }) => isShown(runEntry(run));
@@ -12,12 +12,13 @@ function labelled(series, stroke, withKey) {
   return { ...series, stroke, label: parts.filter(Boolean).join(": ") + (series.unit ? ` (${series.unit})` : "") };
 }
 
-function lossCard() {
-  const lines = data.losses.map((loss, index) => {
-    const series = allSeries.find(({ run, key }) => run === loss.run && key === loss.key);
-    return labelled({ ...series, ...loss }, overlaid ? strokeOf(loss.run, loss.heldOut) : strokeOf(index), true);
+// The reward's chart and the losses' come first, and each gathers several keys.
+function leadingCard(title, entries) {
+  const lines = entries.map((entry, index) => {
+    const series = allSeries.find(({ run, key }) => run === entry.run && key === entry.key);
+    return labelled({ ...series, ...entry }, overlaid ? strokeOf(entry.run, entry.heldOut) : strokeOf(index), true);
   });
-  const figure = Object.assign(card(element("b", {}, "Loss"), legendOf(lines)), { id: "loss" });
+  const figure = Object.assign(card(element("b", {}, title), legendOf(lines)), { id: title.toLowerCase() });
   const box = find(".plot", figure);
   figure.classList.add("wide");
   const shown = () => lines.filter((series) => inShownRun(series) && isShown(keyEntry(series.key)));
@@ -51,7 +52,8 @@ function keyCard({ key, series }) {
 
 function addCharts() {
   const charts = find("#charts");
-  if (data.losses.length) charts.append(lossCard());
+  if (data.rewards.length) charts.append(leadingCard("Reward", data.rewards));
+  if (data.losses.length) charts.append(leadingCard("Loss", data.losses));
   for (const name of ["Training", "Validation", "Epochs", "More"]) {
     const cards = data.charts.filter(({ group }) => group === name).map(keyCard);
     if (!cards.length) continue;
@@ -88,36 +90,19 @@ function applyFilter() {
   const elsewhere = data.runs.some((run) => run.layers) ? " The layers’ norms are under Layers." : "";
   const isVain = wanted && groups.every(({ group }) => group.hidden);
   find("#matches").textContent = isVain ? `No chart’s key has “${view.filter.trim()}” in it.${elsewhere}` : "";
-  if (find("#loss")) find("#loss").hidden = Boolean(wanted);
-}
-
-function showChart(key) {
-  const figure = keyCards.get(key) ?? find("#curves");
-  figure.closest("details")?.setAttribute("open", "");
-  figure.scrollIntoView();
+  for (const figure of document.querySelectorAll("#charts > figure")) figure.hidden = Boolean(wanted);
 }
 
 addCharts();
-onView(() => {
-  const steps = extent(allSeries.filter(inShownRun).flatMap(({ x }) => [x[0], x.at(-1)]));
-  shownSteps = steps[0] <= steps[1] ? steps : [0, 1];
+onView(["filter"], () => {
   applyFilter();
+  paint();
+});
+onView(["steps", "log", "key", "toggled", "only"], () => {
+  const ofLayers = data.runs.flatMap(({ layers }, run) => (layers && inShownRun({ run }) ? layers.series : []));
+  const steps = extent([...allSeries.filter(inShownRun), ...ofLayers].flatMap(({ x }) => [x[0], x.at(-1)]));
+  shownSteps = steps[0] <= steps[1] ? steps : [0, 1];
   for (const [key, figure] of keyCards) figure.classList.toggle("wide", key === view.key);
+  repaint(stepBoxes);
 });
-let drawnView;
-onView(() => {
-  if (drawnView === (drawnView = addressOf({ ...view, filter: "" }))) paint();
-  else repaint(stepBoxes);
-});
-if (view.key) showChart(view.key);
 find("#filter").oninput = ({ target }) => changeView({ filter: target.value });
-for (const link of document.querySelectorAll("a[data-run]")) {
-  link.onclick = (event) => {
-    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
-    event.preventDefault();
-    const { steps, key } = viewAt(link.hash);
-    const toggled = toggledTo(runEntry(link.dataset.run), true).filter((entry) => key || entry.startsWith("run:"));
-    changeView({ steps, key, filter: "", toggled });
-    showChart(key);
-  };
-}

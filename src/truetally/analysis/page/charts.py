@@ -28,10 +28,11 @@ _MINOR = (Role.COUNTER, Role.CLOCK, Role.RUNTIME, Role.SKIPPED, Role.OVERFLOW_SC
 
 
 def curve_data(runs: Sequence[ShownRun]) -> dict[str, Any]:
-    """Return the charts, the series that the first one gathers, and how many found no room."""
+    """Return the charts, the series that the first ones gather, and how many found no room."""
+    rewards = [(i, run.curves.reward.key) for i, run in enumerate(runs) if run.curves.reward]
     losses = [(i, key) for i, run in enumerate(runs) for key in losses_of(run.curves, len(runs))]
-    linked = {run.key_for(finding) for run in runs for finding in run.findings}
-    leading = linked | {key for _, key in losses}
+    leading = {target.key for run in runs for target in run.targets}
+    leading |= {key for _, key in rewards + losses}
     groups: dict[str, str] = {}
     for curves in (run.curves for run in runs):
         for key in in_reading_order(curves):
@@ -61,6 +62,7 @@ def curve_data(runs: Sequence[ShownRun]) -> dict[str, Any]:
         for index, curves, key in lines:
             series[key].append({"run": index} | _series(curves, key, most))
     return {
+        "rewards": [{"run": i, "key": printable(k), "heldOut": False} for i, k in rewards],
         "losses": [
             {"run": i, "key": printable(k), "heldOut": runs[i].curves.roles.is_held_out(k)}
             for i, k in losses
@@ -71,7 +73,7 @@ def curve_data(runs: Sequence[ShownRun]) -> dict[str, Any]:
 
 
 def losses_of(curves: Curves, runs: int) -> list[str]:
-    """Return the keys for the first chart: the training loss or its parts, and each set's."""
+    """Return the keys for the chart of losses: the training loss or its parts, and each set's."""
     most = 1 if runs > 1 else COLOURS // 2
     training = [curve.key for curve in curves.training_losses[:most]]
     valid = [key for key, role in curves.roles.items() if role is Role.VALIDATION_LOSS]

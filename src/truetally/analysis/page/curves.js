@@ -85,7 +85,7 @@ function readOff(lines, step, height) {
     const error = isNumber(series.y[i]) && isNumber(series.stderr?.[i]) ? ` ± ${figureText(series.stderr[i])}` : "";
     const note = series.passedOver?.includes(series.x[i]) ? ", which also had NaN or inf" : "";
     const label = [swatch(series.stroke), ...breakable(series.label)];
-    const steps = stepsText(series.x[i], series.firsts?.[i], data.runs[series.run].stepUnit);
+    const steps = `${data.runs[series.run].stepUnit} ${whole(series.x[i])}`;
     return tipRow(label, figureText(series.y[i]) + error, steps + note);
   });
   const more = points.length - rows.length;
@@ -94,22 +94,30 @@ function readOff(lines, step, height) {
 
 // `lines` are series with a `label` and a `stroke`, and `all` the steps to show when not zoomed.
 function drawCurves(box, lines, all) {
-  const [wide, pixels] = [Boolean(box.closest(".wide")), box.clientWidth];
+  const [wide, pixels] = [Boolean(box.closest(".wide, #layer")), box.clientWidth];
   const wantsLog = view.log || lines.every(({ key }) => MULTIPLICATIVE.test(key));
   const log = wantsLog && lines.some(({ y }) => y.some((figure) => isNumber(figure) && figure > 0));
-  const margin = (all[1] - all[0]) / 60 || 1;
-  const [from, to] = view.steps ?? [all[0] - margin, all[1] + margin];
+  const givenUp = [...new Set(lines.flatMap(({ run }) => data.runs[run].givenUp))];
+  const [first, last] = extent([...all, ...givenUp]);
+  const margin = (last - first) / 60 || 1;
+  const [from, to] = view.steps ?? [first - margin, last + margin];
   const parts = lines.map((series) => partInView(series, [from, to], log));
   const heights = extent(parts.flatMap(({ heights }) => heights.filter(Number.isFinite)));
   const [low, high] = roomFor(heights, log);
   const restarts = [...new Set(lines.flatMap(({ run }) => data.runs[run].restarts))];
-  const findings = lines.flatMap(({ run, key }) => data.runs[run].findings.filter((found) => found.key === key));
-  // Labels stand above the chart, and one that would run into its neighbour is left out.
-  const notes = findings
-    .filter(({ step }) => wide && from <= step && step <= to)
-    .sort((a, b) => a.step - b.step)
-    .filter(({ step }, i, sorted) => !i || (step - sorted[i - 1].step) / (to - from) > 80 / pixels)
-    .map(({ step, kind, severity }) => ({ x: step, y: 1, text: inert(kind), font: { color: theme(severity) } }));
+  const findings = lines.flatMap(({ run, key, layer }) =>
+    data.runs[run].findings.filter((found) => (layer ? found.layers.includes(layer) : found.key === key)));
+  const marks = [
+    ...findings.map(({ step, kind, severity }) => ({ step, text: inert(kind), tone: severity, dash: "solid" })),
+    ...restarts.map((step) => ({ step, text: "resumed", tone: "soft", dash: "dash" })),
+    ...givenUp.map((step) => ({ step, text: "started again", tone: "soft", dash: "dash" })),
+  ];
+  // Labels stand above the chart, and one that would run into an earlier mark's is left out.
+  const notes = [];
+  for (const { step, text, tone } of wide ? marks : []) {
+    const hasRoom = notes.every(({ x }) => Math.abs(step - x) / (to - from) > 80 / pixels);
+    if (from <= step && step <= to && hasRoom) notes.push({ x: step, y: 1, text, font: { color: theme(tone) } });
+  }
   const isEmpty = !(heights[0] <= heights[1]);
   if (isEmpty) notes.push({ x: (from + to) / 2, y: 0.45, text: "Nothing to draw here" });
   const stepsInAPixel = (to - from) / pixels;
@@ -118,7 +126,7 @@ function drawCurves(box, lines, all) {
     ...parts.flatMap((part) => [lineTrace(part, stepsInAPixel), ...crossTraces(part, 6 * stepsInAPixel)]),
   ];
   plot(box, traces, {
-    margin: { l: 44, r: 10, t: wide && findings.length ? 20 : 8, b: 24 },
+    margin: { l: 44, r: 10, t: wide && marks.length ? 20 : 8, b: 24 },
     hovermode: false,
     xaxis: stepAxis(pixels, [from, to], { showline: true }),
     yaxis: axis({
@@ -126,11 +134,9 @@ function drawCurves(box, lines, all) {
       ...ticks(low, high, { log, count: box.clientHeight / (wide ? 45 : 36) }),
     }),
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-    shapes: [
-      ...restarts.map((step) => upright(step, theme("soft"), "dash")),
-      ...findings.map(({ step, severity }) => upright(step, theme(severity), "solid")),
-    ],
+    shapes: marks.map(({ step, tone, dash }) => upright(step, theme(tone), dash)),
     annotations: notes.map((note) => ({ ...note, yref: "paper", yanchor: "bottom", showarrow: false })),
   });
+  box.stops = () => [...new Set(lines.flatMap(({ x }) => x))].sort((a, b) => a - b);
   box.describe = (step, height) => readOff(lines, step, log ? 10 ** height : height);
 }

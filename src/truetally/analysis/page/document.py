@@ -10,25 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from truetally.analysis.page.cards import as_html, run_card
+from truetally.analysis.page.cards import run_card
 from truetally.analysis.page.charts import curve_data
 from truetally.analysis.page.maps import layer_data
 from truetally.analysis.page.numerics import format_data, numerics_data
 from truetally.analysis.page.runs import ShownRun, shown_runs
 from truetally.analysis.page.timing import time_data
 from truetally.errors import InputError, printable
-from truetally.importers import read
+from truetally.importers.reader import RunOrPath, as_run
+from truetally.report.display import as_html
 from truetally.runlog import Run
 from truetally.version import __version__
-
-RunOrPath = Run | str | os.PathLike[str]
 
 _MOST_RUNS = 100
 _MOST_RESTARTS = 50
 # Each uses only those before it.
 _SCRIPTS = (
-    *("labels", "plots", "view", "pointer", "curves", "legend", "charts"),
-    *("timing", "maps", "layers", "numerics"),
+    *("labels", "plots", "view", "pointer", "keyboard", "curves", "legend", "charts"),
+    *("timing", "maps", "layers", "numerics", "links"),
 )
 
 
@@ -46,7 +45,7 @@ def write_report(runs: RunOrPath | Iterable[RunOrPath], path: str | os.PathLike[
     if not 0 < len(given) <= _MOST_RUNS:
         raise InputError(f"a report shows 1 to {_MOST_RUNS} runs, not {len(given)}")
     with np.errstate(all="ignore"):  # a diverged run's figures may overflow in any arithmetic
-        page = _page([run if isinstance(run, Run) else read(run) for run in given])
+        page = _page(list(map(as_run, given)))
     file = Path(path)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -92,16 +91,23 @@ def _run_data(shown: ShownRun, runs: int) -> dict[str, Any]:
         "stepUnit": curves.run.source.step_unit,
         # A resume's step does not say where it lies once the counter has come to it twice.
         "restarts": [] if curves.run.steps_back else restarts[-_MOST_RESTARTS:],
+        "givenUp": [r.reached for r in curves.run.restarts if not r.step][-_MOST_RESTARTS:],
         "findings": [
-            {"kind": f.kind, "key": printable(key), "step": f.step, "severity": f.severity}
-            for f in shown.findings
-            if f.kind != "restart" and (key := shown.key_for(f))
+            {
+                "kind": finding.kind,
+                "step": finding.step,
+                "severity": finding.severity,
+                "key": printable(links.main.key),
+                "layers": [printable(target.layer) for target in links.targets if target.layer],
+            }
+            for finding, links in zip(shown.findings, shown.links, strict=True)
+            if finding.kind != "restart" and links.main
         ],
     }
     if shown.earlier:
         return data
     return data | {
         "time": time_data(curves),
-        "layers": layer_data(curves, runs),
+        "layers": layer_data(curves, runs, [t.layer for t in shown.targets if t.layer]),
         "numerics": numerics_data(curves, runs),
     }

@@ -2,19 +2,32 @@
 
 const runEntry = (run) => `run:${run}`;
 const keyEntry = (key) => `key:${key}`;
-// Beside other runs, a run's earlier attempts begin hidden.
-const beginsHidden = new Set(data.runs.flatMap((run, i) => (several && run.earlier ? [runEntry(i)] : [])));
-const isShown = (entry) => view.toggled.includes(entry) === beginsHidden.has(entry);
+const isSetAside = (run) => view.only !== "" && !view.only.split(",").includes(`${run}`);
 
-function toggledTo(entry, shown, toggled = view.toggled) {
-  const others = toggled.filter((other) => other !== entry);
-  return shown === beginsHidden.has(entry) ? [...others, entry] : others;
+// Beside other runs, a run's earlier attempts begin hidden.
+function beginsHidden(entry) {
+  const run = entry.match(/^run:(\d+)$/)?.[1];
+  return Boolean(run && (isSetAside(run) || (several && data.runs[run].earlier)));
+}
+
+const isShown = (entry) => view.toggled.includes(entry) === beginsHidden(entry);
+
+function toggledTo(entry, shown) {
+  const others = view.toggled.filter((other) => other !== entry);
+  return shown === beginsHidden(entry) ? [...others, entry] : others;
+}
+
+// The run that a section is about: the chosen one, or else the first that is shown and has the `part`.
+function runWith(part, chosen) {
+  const runs = data.runs.filter((run) => run[part]);
+  const isFirst = (run) => !isSetAside(data.runs.indexOf(run));
+  return runs.find((run) => run === data.runs[chosen]) ?? runs.find(isFirst) ?? runs[0];
 }
 
 function legendSwitch(entry, stroke, label) {
   const button = element("button", { type: "button", title: "Hide or show" }, swatch(stroke), ...breakable(label));
   button.onclick = () => changeView({ toggled: toggledTo(entry, !isShown(entry)) });
-  onView(() => button.setAttribute("aria-pressed", isShown(entry)));
+  onView(["toggled", "only"], () => button.setAttribute("aria-pressed", isShown(entry)));
   return button;
 }
 
@@ -24,7 +37,7 @@ function legendOf(lines) {
     const unit = series.unit && !several ? ` (${series.unit})` : "";
     return legendSwitch(keyEntry(series.key), stroke, series.key + unit);
   });
-  if (data.runs.some((run) => run.restarts.length)) {
+  if (data.runs.some((run) => run.restarts.length || run.givenUp.length)) {
     entries.push(element("span", {}, swatch({ colour: "soft", dashes: [6, 3] }), "restart"));
   }
   if (lines.some(({ y, passedOver }) => passedOver?.length || y.some((figure) => typeof figure === "string"))) {

@@ -19,6 +19,10 @@ function edgesOf({ firsts, steps }) {
   return [firsts[0] - before, ...inner, steps.at(-1) + after];
 }
 
+// A cell that stands for several steps holds the highest of their figures.
+const stepsText = (step, first) =>
+  first < step ? `highest of steps ${whole(first)} to ${whole(step)}` : `step ${whole(step)}`;
+
 function drawMap(box, map, { colorscale, range, log = false, suffix = "", choose }) {
   const rows = map.layers.map((_, row) => row);
   const named = rows.filter((row) => row % Math.ceil(rows.length / MOST_ROW_LABELS) === 0);
@@ -52,6 +56,7 @@ function drawMap(box, map, { colorscale, range, log = false, suffix = "", choose
     }),
   });
   const cellAt = (step, height) => [nearest(rows, height), bisect(edges.slice(1, -1), step)];
+  [box.rows, box.stops] = [rows.length, () => map.steps];
   box.choose = (step, height) => choose(...cellAt(step, height));
   box.describe = (step, height) => {
     const [row, column] = cellAt(step, height);

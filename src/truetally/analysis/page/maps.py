@@ -1,4 +1,4 @@
-"""The data of layer-by-step maps: how any is laid out, and those of the layers' norms."""
+"""The data of layer-by-step maps: how any is laid out, and the layers' norms with their curves."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from truetally.analysis.curves import Curve, Curves
-from truetally.analysis.page.thinning import for_json, spread_out
+from truetally.analysis.curves import Curve, Curves, Ints
+from truetally.analysis.page.thinning import fair_share, for_json, spread_out, thin
 from truetally.errors import printable
 
 _MEASURES = ("grad_norm", "weight_norm", "update_ratio")
@@ -19,6 +19,8 @@ LAYER_KEY = re.compile(
 _CELLS = 90_000
 _ROWS = 4500
 _MOST_COLUMNS = 200
+# Of the layers' curves: for those that findings name, and for the others. About 1.7 MB.
+_NAMED_POINTS, _POINTS = 30_000, 80_000
 
 
 def layer_map(layers: Sequence[str], lines: Sequence[Curve], columns: int) -> dict[str, Any]:
@@ -54,17 +56,55 @@ def places_of(layers: Iterable[str]) -> dict[str, int]:
     return {layer: place for place, layer in enumerate(order)}
 
 
-def layer_data(curves: Curves, runs: int) -> dict[str, Any] | None:
-    """Return the maps of the norms by layer that one of so many `runs` has, if it has any."""
-    keys = [match for key in curves if (match := LAYER_KEY.fullmatch(key)) and not match["reading"]]
-    places = places_of(key["layer"] for key in keys)
-    shown = set(spread_out(np.arange(len(places)), _ROWS // len(_MEASURES) // runs).tolist())
-    keys = [key for key in keys if places[key["layer"]] in shown]
-    keys.sort(key=lambda key: places[key["layer"]])
-    maps = []
+def layer_keys(curves: Curves) -> list[re.Match[str]]:
+    return [match for key in curves if (match := LAYER_KEY.fullmatch(key)) and not match["reading"]]
+
+
+def layer_data(curves: Curves, runs: int, named: Sequence[str]) -> dict[str, Any] | None:
+    """Return the norms by layer of one of so many `runs`. The `named` layers are always there."""
+    keys = layer_keys(curves)
+    if not (keys or named) or not len(curves.steps):
+        return None
+    places = places_of([*(key["layer"] for key in keys), *named])
+    spaced = set(spread_out(np.arange(len(places)), _ROWS // len(_MEASURES) // runs).tolist())
+    shown = [layer for layer, place in places.items() if place in spaced or layer in named]
+    found = {(key["layer"], key["measure"]): curves[key[0]] for key in keys}
+    maps, lines = [], {}
     for measure in _MEASURES:
-        if rows := [key for key in keys if key["measure"] == measure]:
-            layers, lines = [key["layer"] for key in rows], [curves[key[0]] for key in rows]
-            columns = _CELLS // runs // len(keys)
-            maps.append({"measure": measure} | layer_map(layers, lines, columns))
-    return {"maps": maps, "leftOut": len(places) - len(shown)} if maps else None
+        if rows := {layer: found[layer, measure] for layer in shown if (layer, measure) in found}:
+            columns = _CELLS // runs // min(len(keys), len(shown) * len(_MEASURES))
+            maps.append({"measure": measure} | layer_map([*rows], [*rows.values()], columns))
+        looks = np.unique(np.concatenate([c.steps for c in rows.values()] or [curves.steps[-1:]]))
+        for layer in dict.fromkeys([*rows, *(named if rows or not keys else ())]):
+            lines[layer, measure] = _with_gaps(rows.get(layer), looks)
+    series = []
+    for is_named, points in ((True, _NAMED_POINTS), (False, _POINTS)):
+        chosen = {place: line for place, line in lines.items() if (place[0] in named) == is_named}
+        most = fair_share(list(map(len, chosen.values())), points // runs)
+        series += [_series(*place, line, most) for place, line in chosen.items()]
+    return {
+        "names": [printable(layer) for layer in shown],
+        "maps": maps,
+        "series": series,
+        "leftOut": len(places) - len(shown),
+    }
+
+
+def _with_gaps(curve: Curve | None, looks: Ints) -> Curve:
+    """Return a layer's curve with a gap at each of the `looks` that had only other layers."""
+    values, gaps = np.full(len(looks), np.nan), np.ones(len(looks), np.bool_)
+    if curve is not None:
+        places = np.searchsorted(looks, curve.steps)
+        values[places], gaps[places] = curve.values, curve.undefined
+    return Curve("", np.arange(len(looks)), looks, values, gaps)
+
+
+def _series(layer: str, measure: str, curve: Curve, most: int) -> dict[str, Any]:
+    kept = np.union1d(thin(curve.values, most), np.flatnonzero(curve.nonfinite)[:1])
+    return {
+        "layer": printable(layer),
+        "key": measure,
+        "thinned": len(kept) < len(curve),
+        "x": curve.steps[kept].tolist(),
+        "y": for_json(curve.values[kept], curve.undefined[kept]),
+    }

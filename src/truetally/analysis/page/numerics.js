@@ -4,12 +4,26 @@ const watched = data.runs.filter((run) => run.numerics);
 const [runChoice, mapChoice, tensorChoice] = ["#numerics-run", "#heat select", "#exponents select"]
   .map((selector) => find(selector));
 const [heatBox, exponentBox] = [find("#heat .plot"), find("#exponents .plot")];
-const numerics = () => watched[runChoice.selectedIndex].numerics;
-const chosenMap = () => numerics().maps[mapChoice.selectedIndex];
-let chosenStep = Infinity;
+const numerics = () => runWith("numerics", view.watched).numerics;
+
+// Until the reader chooses, the worst map is shown, and its worst cell's tensor at that step.
+function chosenMap() {
+  const { maps } = numerics();
+  const peaks = maps.map(({ cells }) => extent(cells.flat())[1]);
+  return maps[parseInt(view.heat)] ?? maps[peaks.indexOf(Math.max(...peaks))];
+}
+
+function chosenTensor() {
+  const [map, { histograms }] = [chosenMap(), numerics()];
+  const [row, column] = map ? highestCell(map) : [];
+  const named = (name) => histograms.find(({ metric }) => metric === name);
+  const step = view.at ? Number(view.at) : (map?.steps[column] ?? Infinity);
+  return { ...(named(view.tensor) ?? named(map?.metrics[row]) ?? histograms[0]), step };
+}
 
 function drawHeat() {
   const map = chosenMap();
+  if (!map) return;
   const colorscale = [0, 0.2, 0.6, 1].map((place, index) => [place, theme(`heat-${index}`)]);
   const range = [0, Math.max(1, extent(map.cells.flat())[1])];
   drawMap(heatBox, map, { colorscale, range, suffix: "%", choose: chooseTensor });
@@ -41,7 +55,7 @@ function explanation({ target, lost: [underflow, overflow] }, targets) {
 }
 
 function drawExponents() {
-  const { snapshots } = numerics().histograms[tensorChoice.selectedIndex];
+  const { snapshots, step: chosenStep } = chosenTensor();
   const snapshot = snapshots[nearest(snapshots.map(({ step }) => step), chosenStep)];
   const { lowest, shares } = snapshot;
   const targets = targetRanges(snapshot);
@@ -90,27 +104,20 @@ function drawExponents() {
 
 function chooseTensor(row, column) {
   const { metrics, steps } = chosenMap();
-  const index = numerics().histograms.findIndex(({ metric }) => metric === metrics[row]);
-  if (index < 0) return;
-  [tensorChoice.selectedIndex, chosenStep] = [index, steps[column]];
-  repaint([exponentBox]);
+  changeView({ tensor: metrics[row], at: steps[column] });
 }
 
-function chooseMap() {
-  if (chosenMap()) chooseTensor(...highestCell(chosenMap()));
-  repaint([heatBox, exponentBox]);
-}
-
-function chooseRun() {
+function followNumerics() {
   const { maps, histograms } = numerics();
+  runChoice.selectedIndex = watched.indexOf(runWith("numerics", view.watched));
   offer(mapChoice, maps.map((map) => [map.measure, map.tensor, map.target].filter(Boolean).join(" · ")));
   offer(tensorChoice, histograms.map(({ metric }) => metric));
+  mapChoice.selectedIndex = maps.indexOf(chosenMap());
+  tensorChoice.value = chosenTensor().metric;
   find("#heat").hidden = !maps.length;
   find("#exponents").hidden = !histograms.length;
   find("#numerics .heading .hint").hidden = !maps.length || !histograms.length;
-  const peaks = maps.map(({ cells }) => extent(cells.flat())[1]);
-  mapChoice.selectedIndex = peaks.indexOf(Math.max(...peaks));
-  chooseMap();
+  repaint([heatBox, exponentBox]);
 }
 
 if (watched.length) {
@@ -119,8 +126,11 @@ if (watched.length) {
   runChoice.hidden = !several;
   stepChart(heatBox, drawHeat);
   whenNear(exponentBox, drawExponents);
-  runChoice.onchange = chooseRun;
-  mapChoice.onchange = chooseMap;
-  tensorChoice.onchange = () => repaint([exponentBox]);
-  chooseRun();
+  keysForBars(exponentBox);
+  const unchosen = { tensor: "", at: "" };
+  runChoice.onchange = () =>
+    changeView({ watched: data.runs.indexOf(watched[runChoice.selectedIndex]), heat: "", ...unchosen });
+  mapChoice.onchange = () => changeView({ heat: mapChoice.selectedIndex, ...unchosen });
+  tensorChoice.onchange = () => changeView({ tensor: tensorChoice.value });
+  onView(["watched", "heat", "tensor", "at", "only"], followNumerics);
 }

@@ -35,6 +35,14 @@ function reveal(section) {
   find(`#${section}`).hidden = find(`nav a[href="#${section}"]`).hidden = false;
 }
 
+// The keyboard's focus goes along, to the first chart if the place is one that has charts.
+function goTo(place) {
+  place.closest("details")?.setAttribute("open", "");
+  place.scrollIntoView();
+  if (place.matches("section")) place.tabIndex = -1;
+  (place.matches("section") ? place : find(".plot", place)).focus({ preventScroll: true });
+}
+
 function axis(options = {}) {
   const lines = { gridcolor: theme("grid"), linecolor: theme("line"), zeroline: false };
   return { ...lines, automargin: true, fixedrange: true, ticks: "", ticklabelstandoff: 3, ...options };
@@ -94,6 +102,10 @@ let pageWidth = 0;
 new ResizeObserver(([{ contentRect }]) => {
   if (pageWidth !== (pageWidth = contentRect.width)) requestAnimationFrame(() => repaint());
 }).observe(find("main"));
+// Whatever is scrolled to must stop short of the bars that stay at the top.
+new ResizeObserver(([{ target }]) => {
+  document.documentElement.style.setProperty("--tools", `${target.offsetHeight}px`);
+}).observe(find("#tools"));
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => repaint());
 addEventListener("DOMContentLoaded", () => {
   for (const section of document.querySelectorAll("section[hidden]")) section.remove();

@@ -25,11 +25,6 @@ function stepAxis(pixels, range, options) {
   return axis({ range, showgrid: false, ...ticks(...range, { count, least: 1 }), ...options });
 }
 
-// A point that stands for several steps holds the highest of their figures.
-function stepsText(step, first = step, unit = "step") {
-  return first < step ? `highest of ${unit}s ${whole(first)} to ${whole(step)}` : `${unit} ${whole(step)}`;
-}
-
 const tipRow = (label, figure, note) =>
   element("p", {}, element("span", {}, ...label), element("b", {}, figure), element("small", {}, note));
 
@@ -47,7 +42,8 @@ function hideTip() {
   tip.hidden = selection.hidden = true;
 }
 
-// `draw` leaves two functions of a step and a height on the box: `describe`, and perhaps `choose`.
+// `draw` leaves functions on the box: `stops`, which gives the steps that have figures, and
+// `describe` and perhaps `choose`, of a step and a height. A map leaves its number of `rows` too.
 function stepChart(box, draw) {
   let start = null;
   const pointAt = ({ clientX, clientY }) => {
@@ -57,14 +53,14 @@ function stepChart(box, draw) {
     return [along(box.layout.xaxis, across), along(box.layout.yaxis, 1 - down)];
   };
   const isDrag = (event) => start && Math.abs(event.clientX - start.clientX) >= LEAST_DRAG;
-  const follow = (event) => {
+  const follow = (event, point) => {
     if (!plotArea(box)) return;
     const { left, right, top, height } = plotArea(box);
     const ends = [isDrag(event) ? start : event, event].map(({ clientX }) => Math.max(left, Math.min(right, clientX)));
     const place = { left: Math.min(...ends), width: Math.abs(ends[1] - ends[0]), top, height };
     for (const side in place) selection.style[side] = `${place[side]}px`;
     selection.hidden = false;
-    showTip(box.describe(...pointAt(event)), event);
+    showTip(box.describe(...(point ?? pointAt(event))), event);
   };
   box.addEventListener("mousedown", (event) => event.stopPropagation(), { capture: true }); // from Plotly
   box.onpointerdown = (event) => {
@@ -90,10 +86,11 @@ function stepChart(box, draw) {
   };
   box.onpointerleave = ({ pointerType }) => pointerType === "touch" || hideTip();
   box.ondblclick = () => changeView({ steps: null });
+  keysForSteps(box, follow);
   box.classList.add("steps");
   stepBoxes.push(box);
   whenNear(box, draw);
 }
 
-addEventListener("scroll", hideTip);
+addEventListener("scroll", () => (find(".plot:focus-visible")?.showCursor ?? hideTip)());
 addEventListener("pointerdown", hideTip, { capture: true });

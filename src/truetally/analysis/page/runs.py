@@ -4,12 +4,14 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
 from truetally.analysis.checks import findings_in
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import Finding
+from truetally.analysis.page.links import Links, Target
 from truetally.errors import InputError, TallyWarning
 from truetally.importers import read_all
 from truetally.runlog import Run
@@ -28,14 +30,15 @@ class ShownRun:
     attempts: dict[int, int] = field(default_factory=dict)
     earlier: bool = False
 
-    def key_for(self, finding: Finding) -> str:
-        """Return the key whose chart shows a finding best, or "" if the run has no such key."""
-        curves, key = self.curves, finding.key
-        if key in curves:
-            return key
-        readings = [curves[name] for name in curves if name.startswith(f"{key}/")]
-        counts = [c for c in readings if c.key.endswith(("/nans", "/infs")) and c.values.any()]
-        return next((c.key for c in [*counts, *readings, curves.training_loss] if c), "")
+    @cached_property
+    def links(self) -> list[Links]:
+        """Those of each finding."""
+        return [Links(self.curves, finding) for finding in self.findings]
+
+    @property
+    def targets(self) -> list[Target]:
+        """All that the findings name."""
+        return [target for links in self.links for target in links.targets]
 
 
 def shown_runs(given: Sequence[Run]) -> list[ShownRun]:

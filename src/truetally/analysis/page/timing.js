@@ -11,7 +11,7 @@ function drawShares(box, time) {
   const names = shortened(bars.map(({ name }) => name), box.clientWidth / 20);
   const label = (name, i) => inert(name) + (i < time.phases.length ? "" : " (timer)");
   const trace = {
-    type: "bar", orientation: "h", x: shares, y: bars.map((_, i) => i), hoverinfo: "skip",
+    type: "bar", orientation: "h", x: shares, y: bars.map((_, i) => i), hoverinfo: "text",
     text: bars.map((bar, i) => `${shares[i].toFixed(1)}% · ${duration(bar.seconds)}`),
     textposition: "outside", cliponaxis: false,
     marker: { color: bars.map((_, i) => seriesColour(i < time.phases.length ? 0 : 2)) },
@@ -44,7 +44,8 @@ function drawRanks(box, timers) {
   });
 }
 
-for (const { name, time } of data.runs.filter((run) => run.time)) {
+for (const [run, { name, time }] of data.runs.entries()) {
+  if (!time) continue;
   const add = (title, note, draw) => {
     const figure = card(
       element("b", {}, several ? `${name}: ${title}` : title),
@@ -52,6 +53,8 @@ for (const { name, time } of data.runs.filter((run) => run.time)) {
     );
     const box = find(".plot", figure);
     box.style.height = `${Math.max(130, 50 + 28 * (time.phases.length + time.timers.length))}px`;
+    figure.dataset.of = run;
+    keysForBars(box);
     find("#time .pair").append(figure);
     whenNear(box, () => draw(box));
   };

@@ -3,20 +3,23 @@
 const view = {};
 const followers = [];
 
+// `key` is that of the enlarged chart, and `only` lists the runs that are shown alone.
+// The next three are chosen under Layers, and the last four under Numerics.
+const TEXTS = ["filter", "key", "only", "run", "measure", "layer", "watched", "heat", "tensor", "at"];
+
 function viewAt(hash) {
   const address = new URLSearchParams(hash.slice(1));
   const [from, to] = ["from", "to"].map((name) => parseInt(address.get(name)));
   return {
     steps: from < to && to - from < Infinity ? [from, to] : null,
     log: address.has("log"),
-    filter: address.get("filter") ?? "",
-    key: address.get("key") ?? "", // of the enlarged chart
     toggled: address.getAll("toggle"), // the legend's entries that were switched
+    ...Object.fromEntries(TEXTS.map((name) => [name, address.get(name) ?? ""])),
   };
 }
 
-function addressOf({ steps, log, filter, key, toggled }) {
-  const fields = Object.entries({ from: steps?.[0], to: steps?.[1], log: log && 1, filter, key });
+function addressOf({ steps, log, toggled, ...texts }) {
+  const fields = Object.entries({ from: steps?.[0], to: steps?.[1], log: log && 1, ...texts });
   const given = fields.filter(([, value]) => value || value === 0);
   return `#${new URLSearchParams([...given, ...toggled.map((entry) => ["toggle", entry])])}`;
 }
@@ -26,22 +29,24 @@ function followAddress() {
   for (const follow of followers) follow();
 }
 
-function onView(follow) {
-  followers.push(follow);
-  follow();
+// Calls `follow` now, and again when any of these fields of the view has changed.
+function onView(fields, follow) {
+  let followed;
+  followers.push(() => followed === (followed = JSON.stringify(fields.map((name) => view[name]))) || follow());
+  followers.at(-1)();
 }
 
-// Only a move to other steps or another chart is worth a press of Back.
+// Only a move to other steps, another chart or other runs is worth a press of Back.
 function changeView(changes) {
   const address = addressOf({ ...view, ...changes });
-  const moves = ("steps" in changes || "key" in changes) && address !== addressOf(view);
+  const moves = ["steps", "key", "only"].some((name) => name in changes) && address !== addressOf(view);
   history[moves ? "pushState" : "replaceState"](null, "", address);
   followAddress();
 }
 
 followAddress();
 addEventListener("popstate", followAddress);
-onView(() => {
+onView(["log", "steps"], () => {
   find("#log").setAttribute("aria-pressed", view.log);
   find("#reset").disabled = !view.steps;
   find("#reset").textContent = view.steps ? `Reset zoom (${view.steps.map(whole).join(" to ")})` : "";
@@ -51,6 +56,6 @@ find("#log").onclick = () => changeView({ log: !view.log });
 for (const link of document.querySelectorAll("nav a")) {
   link.onclick = (event) => {
     event.preventDefault(); // which would put the section in the address, in place of the view
-    find(link.hash).scrollIntoView();
+    goTo(find(link.hash));
   };
 }
