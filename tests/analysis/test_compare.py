@@ -59,13 +59,28 @@ def test_the_first_step_and_the_last_and_best_differences(logged, compare):
     assert (loss["last"]["step"], loss["last"]["difference"]) == (40, pytest.approx(0.25))
     assert loss["best"]["difference"] == min(losses[1]) - min(losses[0])
     assert loss["best"]["b_step"] == 1 + losses[1].index(min(losses[1]))
-    assert loss["beyond_noise"] and found["keys"]["tokens"]["parts_at"] is None
+    assert loss["beyond_noise"] is None and found["keys"]["tokens"]["parts_at"] is None
 
 
 def test_another_seed_parts_at_once_and_stays_within_noise(logged, compare):
     a = logged()
     found = [compare(a, logged(seed=seed), "--json")["keys"]["loss"] for seed in range(1, 6)]
     assert [(loss["parts_at"], loss["beyond_noise"]) for loss in found] == [(1, False)] * 5
+
+
+def test_the_settings_that_differ_are_shown_and_no_winner_is_named(compare, tmp_path):
+    configs = {"a": {"lr": 0.1, "width": 8}, "b": {"lr": 0.2, "width": 8.0, "decay": 1}}
+    for name, config in configs.items():
+        with tt.Tally(tmp_path / name, sinks=[], config=config) as tally:
+            for step in range(1, 41):
+                tally.mean("loss", config["lr"] + 1 / step)
+                tally.flush(step)
+    output = compare(tmp_path / "a", tmp_path / "b")
+    rows = [line.split() for line in output.splitlines()[4:7]]
+    assert rows == [["lr", "0.1", "0.2"], ["decay", "-", "1"], []]
+    assert "noise" not in output and "One run of each cannot show" in output
+    settings = tt.analysis.compare(tmp_path / "a", str(tmp_path / "b")).settings
+    assert settings == {"lr": (0.1, 0.2), "decay": (None, 1)}
 
 
 def test_the_gate_holds_at_every_step_and_not_only_the_last(logged, compare):

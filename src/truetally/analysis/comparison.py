@@ -1,7 +1,8 @@
 """Two runs side by side: where they part, how far apart they end, and which is faster."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from truetally.analysis.curves import Curve, Curves, Ints
 from truetally.analysis.finding import Finding
 from truetally.analysis.noise import Floats, noise
 from truetally.analysis.pace import Pace, paces
+from truetally.analysis.settings import differing
 from truetally.analysis.summary import Record, best_of, in_reading_order
 from truetally.errors import InputError
 from truetally.importers.reader import RunOrPath, as_run
@@ -44,20 +46,23 @@ class Difference:
     """How one key differs.
 
     `last` is at the last step that both runs logged it, and `parts` at the first where they
-    differ by more than the tolerance. `beyond_noise` says whether the runs end further apart than
-    the scatter of their curves explains, and is `None` with too few shared steps.
+    differ by more than the tolerance. `within_noise` says that the curves' own scatter explains
+    the gap at their end. If it does not, another seed still may, which one run of each cannot show.
     """
 
     key: str
     last: Pair | None
     parts: Pair | None
     best: tuple[Record, Record] | None
-    beyond_noise: bool | None
+    within_noise: bool
 
 
 @dataclass(frozen=True)
 class PairedScore:
-    """B's score less A's on the problems that both scored, at these `steps` of A and of B."""
+    """B's score less A's on the problems that both scored, at these `steps` of A and of B.
+
+    It compares two models, and not the settings that made them.
+    """
 
     key: str
     steps: tuple[int, int]
@@ -79,7 +84,8 @@ class Comparison:
     """What `compare` finds. Each pair holds what is A's, and then what is B's.
 
     `parts` is the first difference in any figure. `mismatches` gives, in words, every reason not
-    to call the runs the same, and `caveats` what makes their figures hard to compare.
+    to call the runs the same, and `caveats` what makes their figures hard to compare. `settings` has
+    those that differ, with `None` where a run lacks one.
     """
 
     parts: Pair | None
@@ -90,6 +96,7 @@ class Comparison:
     only_findings: tuple[list[Finding], list[Finding]]
     mismatches: list[str]
     caveats: list[str]
+    settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     @property
     def same(self) -> bool:
@@ -144,8 +151,10 @@ def comparison_of(a: Curves, b: Curves, tolerance: float, keys: Sequence[str] | 
         mismatches += [f"only {name} has {key}" for key in leading if key in extra]
         mismatches += [f"{name} died" for f in findings if f.kind == "died" and f.is_alarm]
     caveats = _caveats(a, b, [difference.key for difference in differences])
+    first, second = a.run.config, b.run.config
+    settings = {name: (first.get(name), second.get(name)) for name in differing([first, second])}
     return Comparison(
-        parts, differences, scores, speed, only_keys, only_findings, mismatches, caveats
+        parts, differences, scores, speed, only_keys, only_findings, mismatches, caveats, settings
     )
 
 
@@ -180,7 +189,7 @@ def _difference(a: Curves, b: Curves, key: str, tolerance: float) -> Difference:
         last=pair(-1) if len(steps) else None,
         parts=None if alike.all() else pair(int(np.argmin(alike))),
         best=(best[0], best[1]) if best[0] and best[1] else None,
-        beyond_noise=_beyond_noise(x[finite], y[finite]) if finite[-1:].all() else None,
+        within_noise=bool(finite[-1:].all()) and _within_noise(x[finite], y[finite]),
     )
 
 
@@ -196,16 +205,16 @@ def _paired(a: Curves, b: Curves, key: str) -> PairedScore | None:
     return None
 
 
-def _beyond_noise(x: Floats, y: Floats) -> bool | None:
-    """Say whether the last quarter's gap is sure, and larger than the curves' own jitter."""
+def _within_noise(x: Floats, y: Floats) -> bool:
+    """Say whether the last quarter's gap is unsure, or smaller than the curves' own jitter."""
     if len(x) < _FEWEST_POINTS:
-        return None
+        return False
     part = max(_FEWEST_POINTS // 2, len(x) // 4)
     gaps = (y - x)[-part:]
     error = gaps.std(ddof=1) / np.sqrt(min(part, _MOST_INDEPENDENT))
     jitter = (noise(x[-2 * part :]) + noise(y[-2 * part :])) / 2
     least = max(_STANDARD_ERRORS * error, jitter / 2, ROUNDING * np.abs(x[-part:]).max())
-    return bool(abs(gaps.mean()) > least)
+    return bool(abs(gaps.mean()) <= least)
 
 
 def _lacking(own: Sequence[Finding], other: Sequence[Finding]) -> list[Finding]:

@@ -25,6 +25,7 @@ COMMANDS = {
     "show": "summarise a run",
     "check": "say what went wrong in a run",
     "compare": "say where two runs part, and by how much",
+    "runs": "rank a sweep's runs and settings",
     "report": "write a run's charts as one HTML page",
     "export": "write a run as CSV or JSON lines",
 }

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from truetally.analysis.comparison import (
 )
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import counted, listed, shown
+from truetally.analysis.settings import spelled
 from truetally.analysis.summary import figure_text, in_reading_order, is_headline
 from truetally.cli.reading import (
     ALARM,
@@ -27,13 +27,18 @@ from truetally.cli.reading import (
     paragraph,
     read_one,
     say,
+    strict,
     wrapped,
 )
 from truetally.errors import InputError
 from truetally.runlog import Run
-from truetally.states import Undefined
 
-_NOISE = {True: "beyond noise", False: "within noise", None: ""}
+_PAIRED = {True: "these two models differ", False: "within noise", None: ""}
+_MOST_SETTINGS = 20
+_ONE_OF_EACH = (
+    "One run of each cannot show that a setting is better, as another seed may differ as much. "
+    "`truetally runs` judges settings over several seeds."
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--keys", nargs="+", metavar="PATTERN", help="only these keys, such as loss 'valid/*'")
     add("--to", dest="stop", type=int, metavar="STEP", help="leave out the steps after this one")
-    add("--all", action="store_true", help="list minor readings and tensor statistics too")
+    add("--all", action="store_true", help="list every setting, minor reading and statistic")
     add("--json", action="store_true", help="print the comparison as JSON")
     add(
         "--run",
@@ -89,6 +94,7 @@ def _until(run: Run, stop: int | None) -> Run:
 
 def _lines(a: Curves, b: Curves, comparison: Comparison, args: argparse.Namespace) -> Iterator[str]:
     yield from (f"A  {describe(a.run)}", f"B  {describe(b.run)}", "")
+    yield from _settings(a.run, b.run, list(comparison.settings), args.all)
     for sentence in (*_parting(comparison, args.tolerance), *comparison.caveats):
         yield from wrapped(sentence)
     every = comparison.differences
@@ -98,6 +104,8 @@ def _lines(a: Curves, b: Curves, comparison: Comparison, args: argparse.Namespac
         if len(table) > 1:
             yield from ("", *aligned(table))
     yield ""
+    if comparison.parts and args.tolerance is None:
+        yield from wrapped(_ONE_OF_EACH)
     if len(every) > len(main):
         yield f"--all shows {counted(len(every) - len(main), 'more key')}."
     compared = {d.key for d in every}
@@ -122,6 +130,19 @@ def _lines(a: Curves, b: Curves, comparison: Comparison, args: argparse.Namespac
         verdict = "The same" if comparison.same else "Not the same"
         why = f": {'; '.join(comparison.mismatches)}" if comparison.mismatches else ""
         yield from ("", *wrapped(f"{verdict} within {args.tolerance:g}{why}."))
+
+
+def _settings(a: Run, b: Run, names: Sequence[str], every: bool) -> Iterator[str]:
+    if names:
+        shown = names if every else names[:_MOST_SETTINGS]
+        rows = [[name, spelled(a.config, name), spelled(b.config, name), ""] for name in shown]
+        yield from (*aligned([["setting", "A", "B", ""], *rows]), "")
+        if more := len(names) - len(shown):
+            yield from (f"--all shows {counted(more, 'more setting')}.", "")
+    elif a.config and b.config:
+        yield "The settings are the same."
+    elif a.config or b.config:
+        yield f"Only {'A' if a.config else 'B'} has settings, so they are not compared."
 
 
 def _parting(comparison: Comparison, tolerance: float | None) -> Iterator[str]:
@@ -159,7 +180,7 @@ def _last(differences: Sequence[Difference], scores: Sequence[PairedScore]) -> l
     for d in differences:
         if last := d.last:
             figures = figure_text(last.a), figure_text(last.b), _change(last.a, last.b)
-            noise = _NOISE[None if d.key in paired else d.beyond_noise]
+            noise = "within noise" * (d.within_noise and d.key not in paired)
             parts = (f"{d.parts.step:,}", noise) if d.parts else ("", "")
             rows.append([d.key, f"{last.step:,}", *figures, *parts])
     return rows
@@ -179,7 +200,7 @@ def _paired(scores: Sequence[PairedScore]) -> list[list[str]]:
     for score in scores:
         difference, stderr, problems = score.paired
         steps = " and ".join(f"{step:,}" for step in dict.fromkeys(score.steps))
-        figures = _change(0.0, difference), figure_text(stderr), _NOISE[score.beyond_noise]
+        figures = _change(0.0, difference), figure_text(stderr), _PAIRED[score.beyond_noise]
         rows.append([score.key, steps, f"{problems:,}", *figures])
     return rows
 
@@ -188,8 +209,8 @@ def _as_json(comparison: Comparison) -> dict[str, Any]:
     speed = None
     if comparison.speed:
         a, b = comparison.speed
-        ratio = _strict(b.times_as_fast_as(a))
-        speed = {"key": a.key, "a": _strict(a.median), "b": _strict(b.median), "ratio": ratio}
+        ratio = strict(b.times_as_fast_as(a))
+        speed = {"key": a.key, "a": strict(a.median), "b": strict(b.median), "ratio": ratio}
     parts = comparison.parts
     findings = [[finding.to_dict() for finding in found] for found in comparison.only_findings]
     return {
@@ -202,6 +223,7 @@ def _as_json(comparison: Comparison) -> dict[str, Any]:
         "only_keys": dict(zip("ab", comparison.only_keys, strict=True)),
         "only_findings": dict(zip("ab", findings, strict=True)),
         "caveats": comparison.caveats,
+        "settings": {name: {"a": a, "b": b} for name, (a, b) in comparison.settings.items()},
     }
 
 
@@ -214,12 +236,12 @@ def _key(d: Difference) -> dict[str, Any]:
         "last": d.last and _pair(d.last),
         "best": best,
         "parts_at": d.parts and d.parts.step,
-        "beyond_noise": d.beyond_noise,
+        "beyond_noise": False if d.within_noise else None,
     }
 
 
 def _score(score: PairedScore) -> dict[str, Any]:
-    figures = {name: _strict(value) for name, value in score.paired._asdict().items()}
+    figures = {name: strict(value) for name, value in score.paired._asdict().items()}
     steps = dict(zip(("a_step", "b_step"), score.steps, strict=True))
     return {**steps, **figures, "beyond_noise": score.beyond_noise}
 
@@ -230,11 +252,4 @@ def _pair(pair: Pair) -> dict[str, Any]:
 
 def _figures(a: float, b: float) -> dict[str, Any]:
     known = _change(a, b) != ""
-    return {"a": _strict(a), "b": _strict(b), "difference": _strict(b - a) if known else None}
-
-
-def _strict(value: float) -> Any:
-    """Spell a figure as `export` does."""
-    if isinstance(value, Undefined):
-        return None
-    return value if isinstance(value, int) or math.isfinite(value) else {"float": str(value)}
+    return {"a": strict(a), "b": strict(b), "difference": strict(b - a) if known else None}

@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import math
 import os
 import re
 import shutil
@@ -9,12 +10,14 @@ import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from truetally.analysis.finding import Finding, counted, listed
 from truetally.errors import InputError, printable, printable_on
 from truetally.importers import read, read_all
 from truetally.runlog import Run
 from truetally.runlog.writer import FILE_NAME
+from truetally.states import Undefined
 
 ALARM = 1
 WHAT_A_RUN_IS = "a run's folder or log: truetally's, another trainer's, or what a loop printed"
@@ -35,6 +38,12 @@ def add_key_names(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--step", metavar="KEY", help="the step's key, where another tool's log leaves that open")
     add("--loss", metavar="KEY", help="the key to judge as the training loss")
+
+
+def add_ranking(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--key", help="rank runs by this key's best figure (default: the validation loss)")
+    add("--mode", choices=("min", "max"), help="which way is better, if the key does not say")
 
 
 def read_runs(path: str, args: argparse.Namespace, choice: str | None) -> list[Run]:
@@ -106,6 +115,13 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def matching(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
     """Return the keys that `--keys` asks for."""
     return [k for k in keys if any(k == p or fnmatch.fnmatchcase(k, p) for p in patterns)]
+
+
+def strict(value: float) -> Any:
+    """Spell a figure for JSON, as `export` does."""
+    if isinstance(value, Undefined):
+        return None
+    return value if isinstance(value, int) or math.isfinite(value) else {"float": str(value)}
 
 
 def say(*lines: str) -> None:

@@ -28,8 +28,8 @@ def locate(folder: Path) -> Path:
     """Return the one log in or beneath a folder: a file, or TensorBoard's or MLflow's folder."""
     level = [folder]
     for _ in range(_DEEPEST):
-        entries = {place: _entries(place) for place in level}
-        logs = [log for place in level for log in _logs_in(place, entries[place])]
+        entries = {place: entries_of(place) for place in level}
+        logs = [log for place in level for log in logs_in(place, entries[place])]
         if len(logs) == 1:
             return logs[0]
         if logs:
@@ -40,7 +40,13 @@ def locate(folder: Path) -> Path:
     raise InputError(f"cannot read {folder}: it holds no log. The known formats are {KNOWN}")
 
 
-def _logs_in(folder: Path, entries: list[Path]) -> list[Path]:
+def is_usual(log: Path) -> bool:
+    """Say whether a log has the name that its tool always gives it, or is a tool's folder."""
+    return log.name.removesuffix(".gz") in _USUAL_NAMES or log.suffix == ".wandb" or log.is_dir()
+
+
+def logs_in(folder: Path, entries: list[Path]) -> list[Path]:
+    """Return a folder's own log of the best kind, or its several logs of that kind."""
     saved = [(int(match[1]), e) for e in entries if (match := _CHECKPOINT.fullmatch(e.name))]
     places = [folder, *(checkpoint for _, checkpoint in sorted(saved, reverse=True))]
     if saved and _finished_at(folder) < max(saved)[0]:  # training went on since it last finished
@@ -70,7 +76,7 @@ def _finished_at(folder: Path) -> float:
     return int(step[1]) if step else math.inf
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries_of(folder: Path) -> list[Path]:
     try:
         return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     except OSError as error:

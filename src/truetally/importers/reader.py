@@ -8,9 +8,10 @@ from typing import TypeVar
 
 from truetally.errors import InputError, warn
 from truetally.importers import names
-from truetally.importers.folders import locate
+from truetally.importers.folders import is_usual, locate
 from truetally.importers.formats.lightning import metric_key
 from truetally.importers.naming import is_the_loss
+from truetally.importers.settings import settings_beside
 from truetally.importers.sources import parse
 from truetally.importers.text import Choice
 from truetally.runlog.printed import PrintedRows
@@ -122,6 +123,9 @@ def _run(attempt: Attempt, source: Source, loss: str | None) -> Run:
         ending=attempt.ending,
         noted=attempt.noted,
     )
+    # A file of settings is written anew at each start, so it is the latest run's.
+    if not (found.config or attempt.name) and source.index == source.runs - 1:
+        found.config = settings_beside(source.path, is_usual(source.path)) if source.path else {}
     if loss is not None and found.exact:
         found.choose_loss(loss)
     if found.steps_back:

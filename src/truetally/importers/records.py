@@ -190,6 +190,7 @@ class Log:
     records: list[Records]
     notices: Notices = field(default_factory=Notices)
     name: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
 
 
 class Collector:

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -96,7 +97,8 @@ def _runs(text: Text, file: Path, choice: Choice) -> tuple[str, list[Attempt]]:
     for log in text.logs:
         read = pipeline.runs_of(log, text, file, choice)
         name = read[0] if read else name
-        found += read[1] if read else [attempts.without_rows(log)]
+        own = read[1] if read else [attempts.without_rows(log)]
+        found += [replace(attempt, config=log.config) for attempt in own]
     return name, found
 
 

@@ -15,6 +15,7 @@ import yaml
 
 from truetally.errors import InputError
 from truetally.importers.records import LINE, Collector, Log, Record
+from truetally.importers.settings import typed
 from truetally.importers.stores.series import store, tagged
 from truetally.runlog.lines import Damage
 from truetally.runlog.run import Failure
@@ -23,10 +24,12 @@ FORMAT = store("MLflow", step="_step")
 MAGIC = b"SQLite format 3\0"
 
 _STATUSES = {3: "FINISHED", 4: "FAILED", 5: "KILLED"}
+_DEAD = ("FAILED", "KILLED")
 _RUNS = (
     "SELECT run_uuid, name, status FROM runs WHERE lifecycle_stage = 'active' ORDER BY start_time"
 )
 _METRICS = "SELECT timestamp, step, key, value, is_nan FROM metrics WHERE run_uuid = ?"
+_PARAMS = "SELECT key, value FROM params WHERE run_uuid = ?"
 _LARGEST = 1.7976931348623157e308  # what a database holds in the place of inf
 
 
@@ -42,6 +45,7 @@ class _Run(NamedTuple):
     name: str
     status: str
     metrics: list[_Metric]
+    params: dict[str, str]
 
 
 def run_folders(folder: Path) -> list[Path]:
@@ -56,7 +60,8 @@ def read(path: Path, damage: Damage) -> list[Log]:
     except (sqlite3.Error, yaml.YAMLError, AttributeError) as error:
         reason = " ".join(str(error).split())
         raise InputError(f"cannot read {path} as MLflow's: {reason}") from None
-    runs = [run for run in runs if run.metrics] or runs[-1:]
+    # One that died before its first figure is a run of a sweep too.
+    runs = [run for run in runs if run.metrics or run.status in _DEAD] or runs[-1:]
     counts = Counter(run.name for run in runs)
     return [
         _log(run, run.name if counts[run.name] == 1 else f"{run.name}-{run.id[:8]}") for run in runs
@@ -75,7 +80,7 @@ def _in_database(path: Path) -> Iterator[_Run]:
                 )
                 for time, step, key, value, is_nan in database.execute(_METRICS, (run,))
             ]
-            yield _Run(run, name or run, status, metrics)
+            yield _Run(run, name or run, status, metrics, dict(database.execute(_PARAMS, (run,))))
 
 
 def _in_folder(path: Path, damage: Damage) -> Iterator[_Run]:
@@ -86,13 +91,18 @@ def _in_folder(path: Path, damage: Damage) -> Iterator[_Run]:
                 str(meta.get("run_name") or run.name),
                 _STATUSES.get(meta.get("status"), ""),
             )
-            yield _Run(run.name, name, status, list(_metrics(run / "metrics", damage)))
+            params = {key: text.decode(errors="replace") for key, text in _files(run / "params")}
+            yield _Run(run.name, name, status, list(_metrics(run / "metrics", damage)), params)
+
+
+def _files(folder: Path) -> Iterator[tuple[str, bytes]]:
+    for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+        yield file.relative_to(folder).as_posix(), file.read_bytes()
 
 
 def _metrics(folder: Path, damage: Damage) -> Iterator[_Metric]:
-    for file in sorted(filter(Path.is_file, folder.rglob("*"))):
-        key = file.relative_to(folder).as_posix()
-        for number, line in enumerate(file.read_bytes().splitlines(), start=1):
+    for key, text in _files(folder):
+        for number, line in enumerate(text.splitlines(), start=1):
             try:
                 time, value, step, *_ = line.split()
                 yield _Metric(int(time), int(step), key, float(value))
@@ -101,7 +111,7 @@ def _metrics(folder: Path, damage: Damage) -> Iterator[_Metric]:
 
 
 def _log(run: _Run, name: str) -> Log:
-    collector, log = Collector(), Log([], name=name)
+    collector, log = Collector(), Log([], name=name, config=typed(run.params))
     metrics = sorted(run.metrics, key=lambda metric: metric[:2])
     for number, metric in enumerate(metrics, start=1):
         if row := tagged({metric.key: metric.value}):
@@ -109,7 +119,7 @@ def _log(run: _Run, name: str) -> Log:
     log.records, end = collector.records(), len(metrics) + 1
     if run.status == "FINISHED":
         log.notices.endings.append(end)
-    elif run.status in ("FAILED", "KILLED"):
+    elif run.status in _DEAD:
         text = f"MLflow marks the run as {run.status}"
         log.notices.errors.append(
             Failure("killed" if run.status == "KILLED" else "traceback", text, end)

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from truetally.errors import InputError, missing_extra
 from truetally.importers.records import LINE, Collector, Log, Record
+from truetally.importers.settings import typed
 from truetally.importers.stores.series import store, tagged
 from truetally.importers.syntax.mappings import row_of
 from truetally.runlog.lines import Damage
@@ -32,13 +33,15 @@ def read(path: Path, damage: Damage) -> list[Log]:
         from wandb.proto import wandb_internal_pb2
     except ImportError:
         raise InputError(f"cannot read {path}: {missing_extra('wandb')}") from None
-    collector, log = Collector(), Log([])
+    collector, log, config = Collector(), Log([]), {}
     with path.open("rb") as file:
         for number, data in _records(file, damage):
             try:
                 record = vars(wandb_internal_pb2)["Record"].FromString(data)
                 items = record.history.item
                 fields = {i.key or "/".join(i.nested_key): json.loads(i.value_json) for i in items}
+                for item in (*record.run.config.update, *record.config.update):
+                    config[item.key or ".".join(item.nested_key)] = json.loads(item.value_json)
             except (DecodeError, ValueError):
                 damage.note(number)
                 continue
@@ -62,6 +65,7 @@ def read(path: Path, damage: Damage) -> list[Log]:
                     else Failure("traceback", text, number)
                 )
     log.records = collector.records()
+    log.config = typed({k: value for k, value in config.items() if not k.startswith("_wandb")})
     return [log]
 
 
