@@ -41,7 +41,7 @@ def test_a_curve_shows_its_figures_its_gaps_and_its_finding():
     run = tt.Run(tt.Report(values={"loss": loss}, step=step) for step, loss in losses.items())
     (drawing,) = drawings(run._repr_html_())
     lines = [line.get("points").split()[1:] for line in drawing.findall("{*}polyline")]
-    (x0, y0), *_, (x1, y1) = points = [tuple(map(float, p.split(","))) for p in sum(lines, [])]
+    (x0, y0), *_, (x1, y1) = points = [tuple(map(float, p.split(","))) for ps in lines for p in ps]
     shares = [((x - x0) / (x1 - x0), (y - y1) / (y0 - y1)) for x, y in points]
     assert len(lines) == 2 and shares == [(0, 1), (0.25, 0.5), (0.75, 0.25), (1, 0)] and y0 < y1
     assert [text.text for text in drawing.findall("{*}text")] == ["1", "5", "1.000", "5.000"]

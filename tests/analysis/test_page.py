@@ -3,13 +3,15 @@
 import json
 import math
 import re
+import time
 
 import numpy as np
-from analysis.pages import of_chart
+from analysis.pages import lines, of_chart
 
 import truetally as tt
 from truetally.analysis import write_report
 from truetally.analysis.page.thinning import thin
+from truetally.cli import main
 from truetally.states import Timer
 from truetally.states.tensor_stats import NamedStats, TensorStats
 
@@ -115,3 +117,45 @@ def test_a_long_and_wide_run_makes_a_small_page(tmp_path):
     (series,) = data["charts"][1]["series"]
     assert series["thinned"] and series["x"][series["y"].index(99)] == 61_700
     assert len(data["charts"]) + data["leftOut"] == len(keys)
+
+
+def test_several_runs_lead_with_the_ranking_where_a_row_is_shown_alone(show, tmp_path, capsys):
+    for n in range(4):
+        config = {HOSTILE: n // 2, "seed": n % 2, "api_key": "abc123"}
+        with tt.Tally(tmp_path / "sweep" / str(n), sinks=[], config=config) as tally:
+            for step in range(1, 13):
+                tally.loss("loss", 9 - 4 * (n // 2) + n % 2 / 8 + 12 / step, weight=1)
+                tally.flush(step)
+    page = show(sorted((tmp_path / "sweep").iterdir()))
+    assert page.locator("h2").all_inner_texts()[:2] == ["Ranking", "Findings"]
+    assert main(["runs", str(tmp_path / "sweep")]) == 0
+    printed = [line.split() for line in capsys.readouterr().out.splitlines()[2:-2] if line]
+    assert [row.split() for row in page.locator("#ranking tr").all_inner_texts()] == printed
+
+    def shown():
+        cards = page.locator(".run:visible h3").all_inner_texts()
+        return cards, [line[12] for line in lines(page, "#loss")]
+
+    page.click("#ranking button:text-is('best')")
+    assert shown() == (["2", "3"], [6, 6.125])
+    page.press("#ranking button:text-is('1')", "Enter")
+    page.reload()
+    page.wait_for_selector("#loss .nsewdrag")
+    assert shown() == (["1"], [10.125])
+    page.click("#all")
+    assert shown() == (["0", "1", "2", "3"], [10, 10.125, 6, 6.125])
+    assert "abc123" not in page.content() and not page.locator("img").count()
+
+
+def test_a_run_leads_with_its_record(show, tmp_path):
+    config = {"note": HOSTILE, "data": "https://ann:abc123@host/a", "hub_token": "abc123"}
+    with tt.Tally(tmp_path / "run", sinks=[], config=config, total_steps=9) as tally:
+        tally.flush(3)
+    page, run = show(tmp_path / "run"), tt.read(tmp_path / "run")
+    labels, texts = (
+        page.locator(f".record {tag}:visible").all_inner_texts() for tag in ("dt", "dd")
+    )
+    record = dict(zip(labels, texts, strict=True))
+    assert (record["ending"], record["note"]) == ("finished; step 3 of 9", HOSTILE)
+    assert time.strftime("%H:%M", time.localtime(run.times[0])) in record["time"]
+    assert record["command"] == run.origin["command"] and "abc123" not in page.content()

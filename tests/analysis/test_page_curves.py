@@ -251,7 +251,7 @@ def test_ticks_are_short_distinct_and_true_at_any_size(show):
 def test_a_key_with_a_standard_error_has_a_band(show):
     errors = {1: 0.25, 2: 0.125, 3: Undefined("one problem"), 4: 0.5}
     keys = {"valid/gsm8k": lambda s: s / 4, "valid/gsm8k/stderr": errors.get}
-    page, selector = show(run_of("a", range(1, 5), **keys)), chart("valid/gsm8k")
+    page, selector = show(run_of("a", range(1, 5), loss=float, **keys)), chart("valid/gsm8k")
     band, line = of_chart(page, selector, "data")
     outline = list(zip(band["x"], band["y"], strict=True))
     assert outline == [(1, 0.5), (2, 0.625), (2, 0.375), (1, 0), (None, None)]

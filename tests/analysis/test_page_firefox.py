@@ -36,8 +36,9 @@ class Reader:
     def place(self, selector, step):
         self.value(f"document.querySelector({selector!r}).scrollIntoView()")
         start, stop = self.of_chart(selector, "layout.xaxis.range")
-        area = self.of_chart(selector, "querySelector('.nsewdrag').getBoundingClientRect().toJSON()")
-        return round(area["x"] + area["width"] * (step - start) / (stop - start)), int(area["y"]) + 50
+        area = self.value(f"document.querySelector('{selector} .nsewdrag').getBoundingClientRect()")
+        across = (step - start) / (stop - start)
+        return round(area["x"] + area["width"] * across), round(area["y"]) + 50
 
     def mouse(self):
         return self.client.actions.sequence("pointer", "mouse", {"pointerType": "mouse"})

@@ -13,6 +13,7 @@ import truetally as tt
 from truetally.cli import main
 
 SECRET = "hf_" + "x7" * 17
+TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\nRuntimeError: no room\n'
 
 
 def log(folder, best, dies=False, steps=12, key="loss", **config):
@@ -54,8 +55,8 @@ def test_settings_are_ranked_by_their_mean_over_seeds(runs, tmp_path):
     for group in found["groups"]:
         figures = bests[group["config"]["optim.lr"]]
         assert group["mean"] == pytest.approx(statistics.mean(figures))
-        stderr = len(figures) > 1 and pytest.approx(statistics.stdev(figures) / math.sqrt(3))
-        assert (group["stderr"], len(group["runs"])) == (stderr or None, len(figures))
+        stderr = statistics.stdev(figures) / math.sqrt(3) if figures[1:] else None
+        assert (group["stderr"], len(group["runs"])) == (pytest.approx(stderr), len(figures))
     output = runs(tmp_path)
     assert output.splitlines()[2].split() == ["verdict", "optim.lr", "seeds", "mean", "stderr"]
     assert "no sure winner" in output and "width" not in output
@@ -73,7 +74,7 @@ def test_a_run_that_died_or_still_runs_is_named_and_is_in_no_mean(runs, tmp_path
     assert found["runs"][0]["findings"][0]["kind"] == "died"
     (group,) = found["groups"]
     assert (group["mean"], group["left_out"]) == (2.25, [str(tmp_path / n) for n in "23"])
-    assert "left out: 1 failed, 1 running" in output and "failed, error: died" in output
+    assert "left out: 1 failed, 1 running" in output and "failed, died" in output
 
 
 def test_a_seed_that_is_run_again_is_still_one_seed(runs, tmp_path):
@@ -81,7 +82,9 @@ def test_a_seed_that_is_run_again_is_still_one_seed(runs, tmp_path):
         log(tmp_path / "named" / str(n), 1 + n % 2 + n / 999, lr=n % 2, seed=42)
         log(tmp_path / "copied" / str(n), 1 + n % 2, lr=n % 2)
     for folder in ("named", "copied"):
-        assert [g["verdict"] for g in runs(tmp_path / folder, "--json")["groups"]] == ["unknown"] * 2
+        assert [g["verdict"] for g in runs(tmp_path / folder, "--json")["groups"]] == [
+            "unknown"
+        ] * 2
 
 
 def test_runs_without_settings_are_alike_only_if_their_paths_differ_in_a_seed(runs, tmp_path):
@@ -100,7 +103,9 @@ def test_a_sweep_that_used_one_folder_keeps_each_settings_latest_run(runs, tmp_p
     for best, lr in [(1, 0.1), (2, 0.2), (3, 0.1)]:
         log(tmp_path, best, lr=lr)
     found = runs(tmp_path, "--json")["runs"]
-    assert [(run["path"], run["best"]) for run in found] == [(f"{tmp_path}#{n}", n + 1) for n in (1, 2)]
+    assert [(run["path"], run["best"]) for run in found] == [
+        (f"{tmp_path}#{n}", n + 1) for n in (1, 2)
+    ]
 
 
 def test_the_key_says_which_way_is_better_or_the_mode_must(runs, tmp_path):
@@ -125,8 +130,28 @@ def test_what_cannot_be_read_is_named_and_the_rest_is_ranked(runs, tmp_path):
     (tmp_path / "notes.log").write_text("nothing to see\n")
     output = runs(tmp_path)
     assert "not ranked" in runs.errors and "notes.log" in runs.errors
-    assert "1 run had no finite figure" in output and "\x1b" not in output
+    assert "no figure, nonfinite" in output and "\x1b" not in output
     assert [run["last"] for run in runs(tmp_path, "--json")["runs"]] == [1e308, {"float": "nan"}]
+
+
+@pytest.mark.filterwarnings("always::truetally.TallyWarning")
+def test_each_job_counts_once_and_one_that_died_in_silence_is_left_out(runs, tmp_path):
+    for seed, (steps, printed) in enumerate(
+        [(20, ""), (20, ""), (3, ""), (15, TRACEBACK), (0, "")]
+    ):
+        job = tmp_path / "multirun" / str(seed)
+        (job / ".hydra").mkdir(parents=True)
+        (job / ".hydra" / "config.yaml").write_text(f"lr: 1e-3\nseed: {seed}\n")
+        if steps:
+            rows = "".join(f"{step},{seed + 20 / step}\n" for step in range(1, steps + 1))
+            (job / "csv" / "version_0").mkdir(parents=True)
+            (job / "csv" / "version_0" / "metrics.csv").write_text(f"step,train_loss\n{rows}")
+            (job / "train.log").write_text(f"[INFO] - Starting training!\n{printed}")
+    found = runs(tmp_path, "--json")
+    (group,) = found["groups"]
+    assert (group["config"], group["mean"], len(found["runs"])) == ({"lr": 0.001}, 1.5, 4)
+    assert "left out: 1 stopped short, 1 failed" in runs(tmp_path)
+    assert runs.errors.count("not ranked") == 1 and "4 has settings and no log" in runs.errors
 
 
 def test_a_real_export_of_eight_runs(runs, shared_data):

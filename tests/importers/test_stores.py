@@ -30,6 +30,8 @@ def test_mlflows_runs_and_how_they_ended(tmp_path, monkeypatch, store):
         for step, loss in ((10, 2.5), (20, math.inf), (30, math.nan)):
             client.log_metric(run, "train/loss", loss, step=step)
         client.log_metric(run, "val_loss", 2.75, step=10)
+        client.log_param(run, "optim/lr", 1e-05)
+        client.log_param(run, "api_key", "abc123")
         client.set_terminated(run, status)
     client.delete_run(run)
     first, second = read_all(tmp_path)
@@ -37,11 +39,13 @@ def test_mlflows_runs_and_how_they_ended(tmp_path, monkeypatch, store):
     assert str(table(first)) == str(table(second)) == str(expected | {30: {"loss": math.nan}})
     assert (first.source.name, first.source.format, first.finished) == ("a", "MLflow", True)
     assert [(error.cause, error.step) for error in second.errors] == [("traceback", 30)]
+    assert first.config == {"api_key": "***", "optim/lr": 1e-05}
 
 
 WANDB = """
 import wandb
-run = wandb.init(mode="offline")
+run = wandb.init(mode="offline", config={"optim": {"lr": 0.1}, "seed": 1})
+run.config.update({"password": "abc123"})
 for step in range(10, 3010, 10):
     run.log({"train/loss": 30 / step, "train/global_step": step, "note": "x" * 200})
 run.log({"eval/loss": float("nan"), "train/global_step": step, "w": wandb.Histogram([1, 2])})
@@ -59,6 +63,7 @@ def test_an_offline_wandb_run_whole_and_cut_short(tmp_path):
     expected = {step: {"loss": 30 / step} for step in range(10, 3010, 10)}
     expected[3000]["valid/loss"] = math.nan
     assert str(table(run)) == str(expected) and run.errors[0].step == 3000
+    assert run.config == {"optim.lr": 0.1, "seed": 1, "password": "***"}
     data = run.source.path.read_bytes()
     assert len(data) > 2 * 32768  # so that records span blocks
     (tmp_path / "cut").write_bytes(data[: data.rindex(b"xxxx")])

@@ -139,3 +139,27 @@ def test_another_tools_row_with_too_many_keys_is_refused(tmp_path, monkeypatch):
     (tmp_path / "metrics.csv").write_text(f"step,{names}\n1{',1' * 2000}\n")
     with pytest.raises(tt.InputError, match="2,000 keys, and the limit is 1,000"):
         tt.read(tmp_path)
+
+
+@pytest.mark.parametrize(("flushes", "resumes"), [(4, True), (4, False), (0, False)])
+def test_a_tally_that_is_closed_late_does_not_displace_the_live_run(tmp_path, flushes, resumes):
+    earlier = tt.Tally(tmp_path, sinks=[])
+    for step in range(1, flushes + 1):
+        earlier.sum("earlier", 1)
+        earlier.flush(step)
+        if step == 2:
+            saved = earlier.state_dict()
+    earlier.sum("earlier", 100)
+    with tt.Tally(tmp_path, sinks=[]) as live:
+        if resumes:
+            live.load_state_dict(saved)
+        live.sum("live", 1)
+        live.flush(3)
+        earlier.close()
+        run = tt.read(tmp_path)
+    assert (run.ending, run[-1]["live"], run.total().get("earlier", 0)) == (
+        "running",
+        1,
+        2 * resumes,
+    )
+    assert resumes or tt.read(tmp_path, run=0).total()["earlier"] == flushes + 100

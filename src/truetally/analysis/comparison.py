@@ -84,8 +84,8 @@ class Comparison:
     """What `compare` finds. Each pair holds what is A's, and then what is B's.
 
     `parts` is the first difference in any figure. `mismatches` gives, in words, every reason not
-    to call the runs the same, and `caveats` what makes their figures hard to compare. `settings` has
-    those that differ, with `None` where a run lacks one.
+    to call the runs the same, and `caveats` what makes their figures hard to compare. `settings`
+    has those that differ, with `None` where a run lacks one.
     """
 
     parts: Pair | None

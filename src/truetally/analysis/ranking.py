@@ -1,7 +1,9 @@
 """A sweep in words: the tables and the sentences that `truetally runs` and the page both show."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 from truetally.analysis import settings
@@ -11,7 +13,6 @@ from truetally.analysis.sweep import Group, Sweep, Trial
 
 _MOST_COLUMNS = 6
 _LONGEST_CELL = 32
-_SHORT = 0.5  # of the steps of its group's longest run; early stopping seldom differs so much
 
 
 class Table(NamedTuple):
@@ -24,18 +25,21 @@ class Table(NamedTuple):
 
 def tables(sweep: Sweep) -> list[Table]:
     """Return the table of groups, if any has several runs, and the table of runs."""
-    runs = _runs(sweep)
-    return [runs] if len(sweep.groups) == len(sweep.trials) else [_groups(sweep), runs]
+    first, *others = (trial.path for trial in sweep.trials)
+    folders = (f"{parent}{os.sep}" for parent in PurePath(first).parents)
+    folder = next((f for f in folders if all(path.startswith(f) for path in others)), "")
+    runs = _runs(sweep, folder)
+    return [runs] if len(sweep.groups) == len(sweep.trials) else [_groups(sweep, folder), runs]
 
 
-def _groups(sweep: Sweep) -> Table:
+def _groups(sweep: Sweep, folder: str) -> Table:
     columns = _columns(sweep)[:_MOST_COLUMNS]
     has_names = any(group.name for group in sweep.groups)
     header = ["verdict", *["runs"] * has_names, *columns, "seeds", "mean", "stderr", ""]
     rows = [
         [
             group.verdict,
-            *[group.name] * has_names,
+            *[group.name.removeprefix(folder)] * has_names,
             *_cells(group.config, columns),
             str(len(group.seeds)),
             *("" if x is None else figure_text(x) for x in (group.mean, group.stderr)),
@@ -53,16 +57,11 @@ def _group_notes(group: Group) -> Iterator[str]:
         yield f"{len(group.trials)} runs, as a seed recurs"
     if alarmed := sum(any(f.is_alarm for f in trial.findings) for trial in group.trials):
         yield f"{alarmed} with alarms"
-    longest = max((trial.reached for trial in group.trials), default=0)
-    if short := sum(_is_unfinished(t) or t.reached < _SHORT * longest for t in group.trials):
-        yield f"{short} stopped short"
+    if unfinished := sum(trial.is_unfinished for trial in group.trials):
+        yield f"{unfinished} unfinished"
 
 
-def _is_unfinished(trial: Trial) -> bool:
-    return any(finding.kind == "unfinished" for finding in trial.findings)
-
-
-def _runs(sweep: Sweep) -> Table:
+def _runs(sweep: Sweep, folder: str) -> Table:
     varied = settings.differing([trial.config for trial in sweep.trials])
     seeds = [name for name in varied if settings.is_seed(name, None)]
     columns = list(dict.fromkeys(_columns(sweep)[:_MOST_COLUMNS] + seeds[:1]))
@@ -70,11 +69,20 @@ def _runs(sweep: Sweep) -> Table:
     for trial in sweep.trials:
         best = (figure_text(trial.best.value), f"{trial.best.step:,}") if trial.best else ("", "")
         last = "" if trial.last is None else figure_text(trial.last)
-        ending = "unfinished" if trial.ending == "unknown" and _is_unfinished(trial) else trial.ending
-        alarms = [f"{f.severity}: {f.kind}" for f in trial.findings if f.is_alarm]
-        notes = dict.fromkeys([ending] * (ending not in ("finished", "unknown")) + alarms)
+        state = trial.why_left_out or "unfinished" * trial.is_unfinished
+        alarms = [f.kind for f in trial.findings if f.is_alarm]
+        notes = dict.fromkeys(filter(None, [state, *alarms]))
         cells = _cells(trial.config, columns)
-        rows.append([trial.path, *cells, *best, last, f"{trial.reached:,}", ", ".join(notes)])
+        rows.append(
+            [
+                trial.path.removeprefix(folder),
+                *cells,
+                *best,
+                last,
+                f"{trial.reached:,}",
+                ", ".join(notes),
+            ]
+        )
     header = ["run", *columns, "best", "at", "last", "at", ""]
     return Table(header, rows, [[trial] for trial in sweep.trials])
 
@@ -82,12 +90,14 @@ def _runs(sweep: Sweep) -> Table:
 def _columns(sweep: Sweep) -> list[str]:
     """Return the settings that tell the groups apart. Those that follow from others come last."""
     configs = [group.config for group in sweep.groups if group.config]
-    needed, following = [], []
+    needed: list[str] = []
+    following = []
     rows: list[tuple[str, ...]] = [()] * len(configs)
     for name in sorted(settings.differing(configs), key=lambda n: sum(n not in c for c in configs)):
         longer = [(*row, settings.spelled(c, name)) for row, c in zip(rows, configs, strict=True)]
         if len(set(longer)) > len(set(rows)):
-            needed, rows = [*needed, name], longer
+            needed.append(name)
+            rows = longer
         else:
             following.append(name)
     return needed + following
@@ -113,7 +123,7 @@ def remarks(sweep: Sweep) -> Iterator[str]:
     verdicts = Counter(group.verdict for group in sweep.groups)
     if sweep.key and len(sweep.groups) > 1:
         if not (verdicts["tied"] or verdicts["worse"]):
-            yield "The order may be the seeds' doing: a verdict takes two settings with two seeds each."
+            yield "The order may be chance: a verdict takes two settings with two seeds each."
         elif verdicts["tied"]:
             tied = counted(verdicts["tied"], "other")
             yield f"There is no sure winner: the seeds do not tell the best setting from {tied}."
@@ -121,8 +131,6 @@ def remarks(sweep: Sweep) -> Iterator[str]:
             yield "The best setting beats every other that has two seeds or more."
         if verdicts["best"] and sweep.groups[0].verdict == "unknown":
             yield "A setting with one seed has a better figure, so give it more."
-    if lacking := sum(trial.best is None for trial in sweep.trials) * bool(sweep.key):
-        yield f"{counted(lacking, 'run')} had no finite figure for {sweep.key}."
     if unset := sum(not trial.config for trial in sweep.trials):
         yield f"No settings were found for {counted(unset, 'run')}."
     if more := _columns(sweep)[_MOST_COLUMNS:]:

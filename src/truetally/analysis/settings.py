@@ -56,9 +56,7 @@ def differing(configs: Sequence[Config]) -> list[str]:
     known = [config for config in configs if config]
     names = dict.fromkeys(name for config in known for name in config)
     return [
-        name
-        for name in names
-        if any(name not in c or c[name] != known[0][name] for c in known)
+        name for name in names if any(name not in c or c[name] != known[0][name] for c in known)
     ]
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import statistics
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -23,6 +24,10 @@ Mode = Literal["min", "max"]
 
 _MODES: dict[str | None, Mode] = {"lower": "min", "higher": "max"}
 _WHOLE = ("finished", "unknown")  # the endings of a run that may count in a mean
+# Another tool's log may not say that its run was killed. Early stopping seldom cuts a run to this
+# share of the steps that its group's longest has.
+_SHORT = 0.5
+_HALF_A_SCORE = re.compile(r"precision|recall|mAP50(?!-)")
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,11 @@ class Trial:
     keys: frozenset[str]
     best: Record | None = None
     last: float | None = None
+    is_short: bool = False
+
+    @property
+    def is_unfinished(self) -> bool:
+        return any(finding.kind == "unfinished" for finding in self.findings)
 
     @property
     def why_left_out(self) -> str:
@@ -58,7 +68,7 @@ class Trial:
             return self.ending
         if any(finding.kind == "died" and finding.is_alarm for finding in self.findings):
             return "died"
-        return "" if self.best else "no figure"
+        return "stopped short" * self.is_short if self.best else "no figure"
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,7 @@ def _candidates(curves: Curves) -> Iterator[str]:
     held_out = [k for k in curves if roles.is_held_out(k) and is_headline(curves, k)]
     losses = [k for k in roles.validation_losses if roles[k] is Role.VALIDATION_LOSS]
     scores = [k for k in held_out if roles[k].is_score or roles[k] is Role.ERROR]
+    scores.sort(key=lambda key: _HALF_A_SCORE.search(key) is not None)
     if curves.reward:
         yield from (k for k in scores if roles[k] is Role.REWARD)
         yield curves.reward.key
@@ -146,10 +157,11 @@ def ranked(trials: Sequence[Trial], key: str | None = None, mode: Mode | None = 
         else t
         for t in trials
     ]
-    trials.sort(key=lambda trial: sign * trial.best.value if trial.best else math.inf)
     outputs = settings.outputs([(trial.path, trial.config) for trial in trials])
     groups = list(_groups(trials, outputs, chosen))
     groups.sort(key=lambda group: math.inf if group.mean is None else sign * group.mean)
+    trials = [trial for group in groups for trial in group.trials + group.left_out]
+    trials.sort(key=lambda t: (sign * t.best.value if t.best else math.inf, t.path))
     by_seed = [{seed: sign * x for seed, x in group.seeds.items()} for group in groups]
     grain = min((own.grain for own in figures if own.grain < math.inf), default=0.0)
     with np.errstate(all="ignore"):  # a diverged run's figures may overflow in any arithmetic
@@ -164,9 +176,11 @@ def _chosen_key(trials: Sequence[Trial], key: str | None) -> str:
         near = difflib.get_close_matches(key, known) or known
         hint = f"; try {listed(near, most=12)}" if near else ""
         raise InputError(f"no run has a finite figure for {key!r}{hint}")
-    places = {name: place for t in trials[::-1] for place, name in enumerate(t.figures)}
+    places: dict[str, int] = {}
     for trial in trials:  # a run that died early lacks its first choices, so the last place counts
-        places |= {name: max(place, places[name]) for place, name in enumerate(trial.figures)}
+        places |= {
+            name: max(place, places.get(name, 0)) for place, name in enumerate(trial.figures)
+        }
     enough = max(counts.values(), default=0) / 2
     return min(counts, key=lambda name: (counts[name] < enough, places[name]), default="")
 
@@ -185,12 +199,23 @@ def _groups(trials: Sequence[Trial], outputs: set[str], key: str) -> Iterator[Gr
         identity = name, *(settings.spelled(config, setting) for setting in varied)
         members.setdefault(identity, (config, name, []))[2].append(trial)
     for config, name, own in members.values():
+        own = _with_the_short_marked(own)
         counted = [trial for trial in own if not trial.why_left_out]
         by_seed: dict[Hashable, list[float]] = {}
         for trial in counted:
             by_seed.setdefault(_seed(trial, key), []).append(trial.best.value if trial.best else 0)
         seeds = {seed: statistics.mean(figures) for seed, figures in by_seed.items()}
         yield Group(config, name, counted, [trial for trial in own if trial.why_left_out], seeds)
+
+
+def _with_the_short_marked(trials: Sequence[Trial]) -> list[Trial]:
+    longest = max(trial.reached for trial in trials)
+    return [
+        replace(t, is_short=t.reached < longest * (1 if t.is_unfinished else _SHORT))
+        if t.ending == "unknown"
+        else t
+        for t in trials
+    ]
 
 
 def _seed(trial: Trial, key: str) -> Hashable:

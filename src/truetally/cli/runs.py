@@ -13,7 +13,7 @@ from truetally.analysis.ranking import remarks, summary, tables
 from truetally.analysis.sweep import Sweep, ranked, trial_of
 from truetally.cli.reading import add_key_names, add_ranking, aligned, say, strict, wrapped
 from truetally.errors import InputError, warn
-from truetally.importers.sweeps import read_sweep
+from truetally.importers.sweeps import Search
 
 _MOST_ROWS = 40
 _MOST_NAMED = 3
@@ -29,10 +29,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    skipped: list[InputError] = []
-    trials = {}
+    search, trials = Search(args.step, args.loss), {}
+    skipped = search.skipped
     for folder in args.paths:
-        for path, found in read_sweep(folder, skipped.append, args.step, args.loss):
+        for path, found in search.runs(folder):
             curves, source = Curves(found), found.source
             # Two paths may lead to one log.
             log = source.path and source.path.resolve(), source.index

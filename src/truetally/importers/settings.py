@@ -12,8 +12,8 @@ from typing import Any
 
 import yaml
 
-from truetally.errors import warn
-from truetally.files import READ_ERRORS, open_text
+from truetally.errors import InputError, reraise_interruption, warn
+from truetally.files import open_text
 from truetally.runlog.record import flat
 
 # Lightning, Ultralytics and timm, YOLOv5, ms-swift, the Trainer, Ray Tune, and many a loop.
@@ -26,7 +26,6 @@ _HYDRA_DEPTH = 4  # a logger makes folders of its own within a job's, as in csv/
 _LARGEST = 1 << 24  # bytes; Lightning writes a whole model there if it was an argument
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,3})?")
 _WORDS = {"True": True, "False": False, "None": None}
-_BAD = (yaml.YAMLError, pickle.UnpicklingError, zipfile.BadZipFile, RecursionError, *READ_ERRORS)
 
 
 def settings_beside(log: Path, is_usual: bool) -> dict[str, Any]:
@@ -37,14 +36,18 @@ def settings_beside(log: Path, is_usual: bool) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for file in _files(log.absolute(), is_usual):
         try:
-            if os.path.getsize(file) > _LARGEST:
-                raise ValueError(f"it is larger than {_LARGEST >> 20} MB")
-            found = typed(_load(file) or {}) | found
-        except (*_BAD, ValueError, TypeError, LookupError, AttributeError) as error:
-            # YAML's own message quotes the line, which may hold a secret.
+            if os.path.getsize(file) <= _LARGEST:
+                found = typed(_load(file) or {}) | found
+                continue
+            cause = f"it is larger than {_LARGEST >> 20} MB"
+        except InputError as error:
+            cause = str(error).rpartition(": ")[2]
+        except Exception as error:  # a parser's own message may quote a secret
+            reraise_interruption(error)
             mark = getattr(error, "problem_mark", None)
-            cause = f"line {mark.line + 1} is no YAML" if mark else error
-            warn(f"the settings in {file} are left out: {cause}")
+            cause = "it holds no names with values that can be read"
+            cause += f" (see line {mark.line + 1})" if mark else ""
+        warn(f"the settings in {file} are left out: {cause}")
     return found
 
 
@@ -54,8 +57,6 @@ def typed(config: Any) -> dict[str, Any]:
     >>> typed({"optim": {"lr": "1e-3", "fused": "True"}, "zip": "007", "api_key": "12345"})
     {'optim.lr': 0.001, 'optim.fused': True, 'zip': '007', 'api_key': '***'}
     """
-    if not isinstance(config, dict):
-        raise TypeError("it holds no names with values")
     found = flat(config)
     for name, value in found.items():
         if isinstance(value, str):
@@ -130,6 +131,8 @@ class _Unpickler(pickle.Unpickler):
 def _plain(value: Any) -> Any:
     """An enum's member is pickled as a call with its value, and most else as attributes."""
     if isinstance(value, _Inert):
+        if type(value).__name__.endswith("Path"):
+            return str(PurePosixPath(*value.arguments))
         is_call = value.state is None and len(value.arguments) == 1
         value = value.arguments[0] if is_call else value.state
     if isinstance(value, dict):

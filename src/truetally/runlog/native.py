@@ -174,7 +174,10 @@ class _Log(Sequence[Attempt]):
         branch = self._branches.get(name)
         if branch is None:  # its header is lost
             branch = self._branches[name] = _Branch(str(name))
-        if number not in branch.windows:  # as it is, if the line was written twice
+        if self._is_left_behind(branch, report):
+            if branch.run not in self._heads:
+                self._heads = {branch.run: branch} | self._heads
+        elif number not in branch.windows:  # as it is, if the line was written twice
             if branch is not self._latest:
                 self._turn_to(branch, str(name))
             self._reached[branch.run] = self._steps[branch.run, number] = report.step
@@ -183,6 +186,14 @@ class _Log(Sequence[Attempt]):
             launch = branch.launch
             launch.latest = report.time
             launch.longest_window = max(launch.longest_window, report.seconds)
+
+    def _is_left_behind(self, branch: _Branch, report: Report) -> bool:
+        """Say whether a window is what a Tally logs at its close, after a later one took over."""
+        if self._latest is None or branch.launch.began >= self._latest.launch.began:
+            return False
+        if (last := next(reversed(branch.windows.values()), None)) is not None:
+            return report.step == last.step
+        return report.step == self._steps.get((branch.run, branch.after), 0)
 
     def _turn_to(self, branch: _Branch, name: str) -> None:
         """Make a branch the head of its run, and that run the latest."""

@@ -1,4 +1,4 @@
-"""Each run's card, in plain HTML: its findings, and a few headline figures."""
+"""Each run's card, in plain HTML: its record, its findings, and a few headline figures."""
 
 import html
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +13,15 @@ from truetally.analysis.finding import SEVERITIES, counted
 from truetally.analysis.page.charts import COLOURS, losses_of
 from truetally.analysis.page.links import Target
 from truetally.analysis.page.runs import ShownRun
+from truetally.analysis.record import record_of
+from truetally.analysis.settings import spelled
 from truetally.analysis.summary import best_of, figure_text, is_headline
 from truetally.analysis.verdict import CLEAN, reservation, verdict
 from truetally.errors import printable
 from truetally.report.display import as_html
+from truetally.runlog import Run
 
+_MOST_OPEN_SETTINGS = 24  # a trainer has over a hundred, which would bury the findings
 _MOST_PARTS = 6
 _MOST_SETS = 12  # a chart's caption has the best of any other
 
@@ -33,6 +37,7 @@ def run_card(runs: Sequence[ShownRun], index: int) -> str:
         f"{run.source.format} log",
         counted(len(run), "window" if run.exact else f"logged {run.source.step_unit}"),
     ]
+    facts += [run.ending] * (run.ending != "unknown")
     if shown.attempts:
         facts.append(f"attempt {max(shown.attempts) + 1}")
     elif run.source.runs > 1:
@@ -47,9 +52,25 @@ def run_card(runs: Sequence[ShownRun], index: int) -> str:
         f'style="--run: var(--series-{index % COLOURS})"><header>'
         f'<h3>{as_html(shown.name)}</h3><span class="facts">{as_html(" · ".join(facts))}</span>'
         f'<span class="verdict {gravest}">{as_html(summary)}</span></header>'
+        f"{_record(run, is_open=sum(not other.earlier for other in runs) == 1)}"
         f'<p class="judged">{as_html(seen)}</p>'
         f'<ul class="findings">{"".join(_findings(runs, index))}'
         f'</ul><dl class="tiles">{tiles}</dl></article>'
+    )
+
+
+def _record(run: Run, *, is_open: bool) -> str:
+    """Return what was run and how it ended. Beside other runs it is folded away."""
+
+    def part(kind: str, title: str, rows: Sequence[tuple[str, str]], is_open: bool) -> str:
+        pairs = "".join(f"<div><dt>{as_html(k)}</dt><dd>{as_html(v)}</dd></div>" for k, v in rows)
+        start = f'<details class="{kind}"{" open" * is_open}><summary>{title}</summary>'
+        return f"{start}<dl>{pairs}</dl></details>" if rows else ""
+
+    settings = [(name, spelled(run.config, name)) for name in run.config]
+    is_short = is_open and len(settings) <= _MOST_OPEN_SETTINGS
+    return part("record", "Record", record_of(run), is_open) + part(
+        "record settings", counted(len(settings), "setting"), settings, is_short
     )
 
 

@@ -14,8 +14,10 @@ from truetally.analysis.page.cards import run_card
 from truetally.analysis.page.charts import curve_data
 from truetally.analysis.page.maps import layer_data
 from truetally.analysis.page.numerics import format_data, numerics_data
+from truetally.analysis.page.ranking import ranking
 from truetally.analysis.page.runs import ShownRun, shown_runs
 from truetally.analysis.page.timing import time_data
+from truetally.analysis.sweep import Mode
 from truetally.errors import InputError, printable
 from truetally.importers.reader import RunOrPath, as_run
 from truetally.report.display import as_html
@@ -31,8 +33,16 @@ _SCRIPTS = (
 )
 
 
-def write_report(runs: RunOrPath | Iterable[RunOrPath], path: str | os.PathLike[str]) -> Path:
+def write_report(
+    runs: RunOrPath | Iterable[RunOrPath],
+    path: str | os.PathLike[str],
+    *,
+    key: str | None = None,
+    mode: Mode | None = None,
+) -> Path:
     """Write one or several runs, or the runs at these paths, as a page that works offline.
+
+    Several are ranked by `key`, whose `mode` is "min" or "max", as by `truetally runs`.
 
     >>> import tempfile
     >>> from truetally.report import Report
@@ -45,7 +55,7 @@ def write_report(runs: RunOrPath | Iterable[RunOrPath], path: str | os.PathLike[
     if not 0 < len(given) <= _MOST_RUNS:
         raise InputError(f"a report shows 1 to {_MOST_RUNS} runs, not {len(given)}")
     with np.errstate(all="ignore"):  # a diverged run's figures may overflow in any arithmetic
-        page = _page(list(map(as_run, given)))
+        page = _page(list(map(as_run, given)), key, mode)
     file = Path(path)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -55,7 +65,7 @@ def write_report(runs: RunOrPath | Iterable[RunOrPath], path: str | os.PathLike[
     return file
 
 
-def _page(given: Sequence[Run]) -> str:
+def _page(given: Sequence[Run], key: str | None, mode: Mode | None) -> str:
     runs = shown_runs(given)
     data = curve_data(runs) | {
         "formats": format_data(),
@@ -65,6 +75,7 @@ def _page(given: Sequence[Run]) -> str:
     return Template(files.joinpath("page.html").read_text("utf-8")).substitute(
         title=as_html(runs[0].name if len(given) == 1 else f"{len(given)} runs"),
         version=__version__,
+        ranking=ranking(runs[: len(given)], key, mode) if len(given) > 1 else "",
         runs="\n".join(run_card(runs, index) for index in range(len(given))),
         # No text can end the script, or open a comment in it, without a `<`.
         data=json.dumps(data, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),

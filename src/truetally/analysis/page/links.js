@@ -15,6 +15,8 @@ for (const link of document.querySelectorAll("a[data-run]")) {
   };
 }
 
+if (several) reveal("ranking");
+
 const showAlone = (only) =>
   changeView({ only, run: "", watched: "", toggled: view.toggled.filter((entry) => !entry.startsWith("run:")) });
 

@@ -12,9 +12,10 @@ def ranking(runs: Sequence[ShownRun], key: str | None, mode: Mode | None) -> str
     trials = [trial_of(run.name, run.curves, run.findings, key) for run in runs]
     sweep = ranked(trials, key, mode)
     places = {run.name: index for index, run in enumerate(runs)}
+    hint = " ".join([summary(sweep), *remarks(sweep), "Click a row's name to see it alone."])
     return (
         f'<section id="ranking"><div class="heading"><h2>Ranking</h2><p class="hint">'
-        f"{as_html(' '.join([summary(sweep), *remarks(sweep)]))}</p></div>"
+        f"{as_html(hint)}</p></div>"
         f"{''.join(_table(table, places) for table in tables(sweep))}</section>"
     )
 
