@@ -5,8 +5,8 @@ reward moves. All that decides is in the windows, so every rank comes to the sam
 """
 
 import math
+from collections import defaultdict
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,37 +18,38 @@ from truetally.analysis.recent import Recent
 from truetally.keys import Role, Roles
 from truetally.report import Report
 from truetally.states import Undefined
+from truetally.states.arithmetic import as_float
 
 _EVERY_WINDOWS, _EVERY_SECONDS = 40, 20  # whichever comes first
-_FEWEST_WINDOWS = 3  # through which a finding must stand
-# A finding must stand for as many steps again as it took to show, and for at least these.
-_FEWEST_STEPS, _FEWEST_STEPS_OF = 50, {"spike": 0, "nonfinite": 0, "stuck": 300}
+_SOON = 3  # windows
 _MOST_SPIKES = 10
 
 _MEMORY = 0.1  # the weight of the latest value in a level
 _JUMP = 8  # times the usual distance from the level
 _UP, _FAR_UP = 0.15, 0.8  # as shares of the lowest level
 _SMALL = 0.1  # of the first value; near zero, a loss doubles by chance
-_WHEN_FAR_UP = range(8, 42, 2)  # windows in a row
+_WHEN_FAR_UP = range(8, 62, 2)  # windows in a row
 
 
 class _Level:
     """Follows a loss cheaply, to tell when the rules should run. It decides nothing else."""
 
-    def __init__(self, value: float) -> None:
-        self.level = self.lowest = value
-        self.scatter, self.small = 0.0, _SMALL * abs(value)
+    def __init__(self) -> None:
+        self.level = self.lowest = math.inf
+        self.scatter = self.small = 0.0
         self.up = self.spoiled = 0  # windows in a row
 
     def wait(self, value: float) -> float:
         """Take a value, and return within how many windows the rules should run."""
         if not math.isfinite(value):
             self.spoiled += 1
-            return 0 if self.spoiled <= _FEWEST_WINDOWS else math.inf
-        wait = 0 if self.spoiled else math.inf
+            return 0 if self.spoiled <= _SOON else math.inf
+        if self.level == math.inf:
+            self.level, self.lowest, self.small = value, value, _SMALL * abs(value)
+        wait = 0 if 0 < self.spoiled <= _SOON else math.inf
         distance, scale = value - self.level, max(abs(self.lowest), self.small)
         if distance > _JUMP * self.scatter > 0 and distance > _UP * scale and not self.up:
-            wait = min(wait, _FEWEST_WINDOWS)
+            wait = min(wait, _SOON)
         self.spoiled, self.up = 0, self.up + 1 if value - self.lowest > _UP * scale else 0
         if self.up in _WHEN_FAR_UP and self.level - self.lowest > _FAR_UP * scale:
             wait = 0
@@ -56,13 +57,6 @@ class _Level:
         self.scatter += _MEMORY * (abs(distance) - self.scatter)
         self.lowest = min(self.lowest, self.level)
         return wait
-
-
-class _Since(NamedTuple):
-    """A finding first showed at this window, and is believed from this step on."""
-
-    window: int
-    ripe: int
 
 
 class Watch:
@@ -79,10 +73,11 @@ class Watch:
     def __init__(self, judge: guard.Judge | None = None) -> None:
         self.judge = judge or guard.Judge()
         self.calm = 0
+        self.planned_steps: int | None = None
         self._recent = Recent()
         self._roles, self._signs = self._recent.roles, dict[str, int]()
-        self._levels: dict[str, _Level] = {}
-        self._showing: dict[tuple[str, str], _Since] = {}
+        self._levels: defaultdict[str, _Level] = defaultdict(_Level)
+        self._showing: dict[tuple[str, str], tuple[int, int]] = {}  # until which window and step
         self._told: dict[str, Finding] = {}
         self._spikes: list[Finding] = []
         self._window, self._seconds = 0, 0.0
@@ -102,7 +97,7 @@ class Watch:
         self._recent.add(report)
         self._window, self._seconds = self._window + 1, self._seconds + report.seconds
         self._follow(report)
-        is_ripe = report.step >= self._due_step and self._window >= self._judged + _FEWEST_WINDOWS
+        is_ripe = report.step >= self._due_step and self._window >= self._judged + _SOON
         if is_ripe or self._window >= self._due_window or self._seconds >= _EVERY_SECONDS:
             with np.errstate(all="ignore"):
                 brought += self._run_rules(report.step)
@@ -117,18 +112,15 @@ class Watch:
             value = report.get(key)
             if value is None or isinstance(value, Undefined):
                 continue
-            if key not in self._levels:
-                self._levels[key] = _Level(sign * value if math.isfinite(value) else math.nan)
             level = self._levels[key]
-            if level.level != level.level and math.isfinite(value):
-                level = self._levels[key] = _Level(sign * value)
-            self._due_window = min(self._due_window, self._window + level.wait(sign * value))
+            self._due_window = min(self._due_window, self._window + level.wait(sign * as_float(value)))
             is_calm = is_calm is not False and not (level.up or level.spoiled)
         if is_calm:
             self.calm = report.step
 
     def _run_rules(self, step: int) -> list[Finding]:
         curves = self._recent.curves()
+        curves.run.planned_steps = self.planned_steps
         self._judged, self._seconds = self._window, 0.0
         self._due_window, self._due_step = self._window + _EVERY_WINDOWS, math.inf
         earlier, self._showing, brought = self._showing, {}, []
@@ -136,15 +128,18 @@ class Watch:
         rules = (find for find in CHECKS if find not in (ending.find, coverage.find))
         for finding in (f for find in rules for f in find(curves) if self._is_new(f)):
             name = finding.kind, finding.key
-            least = _FEWEST_STEPS_OF.get(finding.kind, _FEWEST_STEPS)
-            fresh = _Since(self._window, now + max(now - finding.step, least))
-            since = self._showing.setdefault(name, earlier.get(name, fresh))
+            windows, steps = certainty.patience(finding, curves)
+            fresh = self._window + windows, now + steps
+            window, ripe = self._showing.setdefault(name, earlier.get(name, fresh))
             if finding.severity != "error" or not certainty.is_lost(finding, curves):
-                if now < since.ripe or self._window < since.window + _FEWEST_WINDOWS:
-                    self._due_step = min(self._due_step, step + since.ripe - now)
+                if now < ripe:
+                    self._due_step = min(self._due_step, step + ripe - now)
+                    continue
+                if self._window < window:
+                    self._due_window = min(self._due_window, window)
                     continue
                 finding = replace(finding, severity="warning")
-                if _may_pass(finding, curves) or not self._is_new(finding):
+                if certainty.may_pass(finding, curves) or not self._is_new(finding):
                     continue
             if finding.kind == "spike":
                 self._spikes.append(finding)
@@ -168,15 +163,6 @@ def _to_follow(roles: Roles) -> dict[str, int]:
     if rewards := roles.in_training(Role.REWARD):
         return {rewards[0]: -1}
     return dict.fromkeys(roles.training_losses, 1)
-
-
-def _may_pass(finding: Finding, curves: Curves) -> bool:
-    if finding.kind == "divergence" and finding.key in curves:
-        return certainty.is_warming_up(curves) or certainty.is_recovering(finding, curves)
-    if finding.kind == "nonfinite":  # a loss scaler overflows until it has found its scale
-        is_norm = curves.roles.get(finding.key) is Role.GRADIENT_NORM
-        return is_norm and curves.steps[-1] - finding.step < _FEWEST_STEPS
-    return finding.kind == "stuck" and certainty.is_warming_up(curves)
 
 
 def _repeats(finding: Finding, told: list[Finding]) -> bool:
