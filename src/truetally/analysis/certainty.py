@@ -25,7 +25,7 @@ _FEWEST, _MANY_STEPS = 6, 1000
 _LEVEL = 5
 # Rises, in times the lowest level.
 _DOUBLED, _BEYOND_NEW_DATA, _EXPLOSION = 1, 3, 30
-_AS_AT_THE_START, _FAR_BEYOND_THE_START = 0.9, 4  # times the first level
+_AS_AT_THE_START, _FAR_BEYOND_THE_START = 0.85, 4  # times the first level
 _HALF_UNDONE = 0.5  # of what it had learned
 _LEARNED = 0.7  # of its start; above that, a rise may be a warm-up's hump
 _SURE = 2.5  # standard errors

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from truetally.analysis import certainty
-from truetally.analysis.checks import CHECKS, coverage, ending, guard
+from truetally.analysis.checks import coverage, ending, guard, run_rules
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import SEVERITIES, Finding
 from truetally.analysis.recent import Recent
@@ -20,7 +20,7 @@ from truetally.report import Report
 from truetally.states import Undefined
 from truetally.states.arithmetic import as_float
 
-_EVERY_WINDOWS, _EVERY_SECONDS = 40, 20  # whichever comes first
+_EVERY_WINDOWS, _EVERY_SECONDS = 64, 20  # whichever comes first
 _SOON = 3  # windows
 _MOST_SPIKES = 10
 
@@ -38,6 +38,11 @@ class _Level:
         self.level = self.lowest = math.inf
         self.scatter = self.small = 0.0
         self.up = self.spoiled = 0  # windows in a row
+        self.calm = 0
+
+    @property
+    def is_far_up(self) -> bool:
+        return self.level - self.lowest > _FAR_UP * max(abs(self.lowest), self.small)
 
     def wait(self, value: float) -> float:
         """Take a value, and return within how many windows the rules should run."""
@@ -51,7 +56,7 @@ class _Level:
         if distance > _JUMP * self.scatter > 0 and distance > _UP * scale and not self.up:
             wait = min(wait, _SOON)
         self.spoiled, self.up = 0, self.up + 1 if value - self.lowest > _UP * scale else 0
-        if self.up in _WHEN_FAR_UP and self.level - self.lowest > _FAR_UP * scale:
+        if self.up in _WHEN_FAR_UP and self.is_far_up:
             wait = 0
         self.level += _MEMORY * distance
         self.scatter += _MEMORY * (abs(distance) - self.scatter)
@@ -62,8 +67,6 @@ class _Level:
 class Watch:
     """Takes a run's windows in order, and gives each alarm once. `judge` has the guard's.
 
-    `calm` is the step of the last window whose losses were near their lowest.
-
     >>> watch = Watch()
     >>> losses = enumerate([2.0, 1.5, *[math.nan] * 3], start=1)
     >>> [[f.kind for f in watch.take(Report(values={"loss": v}, step=s))] for s, v in losses]
@@ -72,7 +75,6 @@ class Watch:
 
     def __init__(self, judge: guard.Judge | None = None) -> None:
         self.judge = judge or guard.Judge()
-        self.calm = 0
         self.planned_steps: int | None = None
         self._recent = Recent()
         self._roles, self._signs = self._recent.roles, dict[str, int]()
@@ -91,6 +93,16 @@ class Watch:
         alarms += [f for f in self._told.values() if not _repeats(f, alarms)] + self._spikes
         return sorted(alarms, key=lambda f: (SEVERITIES.index(f.severity), f.step))
 
+    @property
+    def calm(self) -> float:
+        """The last step at which every loss is known to have been near its lowest."""
+        return min((level.calm for level in self._levels.values()), default=math.inf)
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether no loss has ended far above its lowest, or in NaN."""
+        return not any(level.spoiled or level.is_far_up for level in self._levels.values())
+
     def take(self, report: Report) -> list[Finding]:
         """Judge the next window, and return the alarms that it brings."""
         brought = [finding for finding in self.judge.take(report) if finding.is_alarm]
@@ -107,16 +119,13 @@ class Watch:
         if self._roles is not self._recent.roles:
             self._roles = self._recent.roles
             self._signs = _to_follow(self._roles)
-        is_calm = None
         for key, sign in self._signs.items():
             value = report.get(key)
             if value is None or isinstance(value, Undefined):
                 continue
             level = self._levels[key]
             self._due_window = min(self._due_window, self._window + level.wait(sign * as_float(value)))
-            is_calm = is_calm is not False and not (level.up or level.spoiled)
-        if is_calm:
-            self.calm = report.step
+            level.calm = level.calm if level.up or level.spoiled else report.step
 
     def _run_rules(self, step: int) -> list[Finding]:
         curves = self._recent.curves()
@@ -125,8 +134,7 @@ class Watch:
         self._due_window, self._due_step = self._window + _EVERY_WINDOWS, math.inf
         earlier, self._showing, brought = self._showing, {}, []
         now = int(curves.steps[-1])
-        rules = (find for find in CHECKS if find not in (ending.find, coverage.find))
-        for finding in (f for find in rules for f in find(curves) if self._is_new(f)):
+        for finding in filter(self._is_new, run_rules(curves, but=(ending.find, coverage.find))):
             name = finding.kind, finding.key
             windows, steps = certainty.patience(finding, curves)
             fresh = self._window + windows, now + steps

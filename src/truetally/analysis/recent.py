@@ -78,7 +78,7 @@ class Recent:
 
     def add(self, report: Report) -> None:
         """Keep what the rules read of a window."""
-        figures = dict(report.items())
+        figures = report.items().mapping
         keys, names = self._shapes.get(shape := tuple(figures)) or self._learn(shape, report)
         window = _Kept(report.step, keys, tuple([figures[key] for key in keys]))
         states = report.states
@@ -116,18 +116,26 @@ class Recent:
             self.roles = Roles(known, recorded=recorded, phases=phases)
         roles = self.roles
         weights = {f"{key}/weight" for key in roles.training_losses}
-        keys = tuple(
+        # A rank that is alone is the slowest, and no straggler.
+        alone = (n for n, s in report.states.items() if isinstance(s, Timer) and len(s.ranks) < 2)
+        kept = {
             key
-            for key in shape
+            for key in set(shape) - {f"{name}/slowest_rank" for name in alone}
             if key in roles
             and (roles[key] not in _UNREAD or key in weights or _READ_BY_NAME.search(key))
+        }
+        names = tuple(
+            name
+            for name, state in report.states.items()
+            if isinstance(state, Worst) or {f"{name}/slowest_rank", f"{name}/snr_db"} & kept
         )
-        names = [n for n, s in report.states.items() if n in keys or f"{n}/underflow_pct" in keys]
-        needed = (Timer, TensorStats, Worst)
-        self._shapes[shape] = keys, tuple(n for n in names if isinstance(report.states[n], needed))
+        self._shapes[shape] = tuple(key for key in shape if key in kept), names
         return self._shapes[shape]
 
 
 def _lean(state: State) -> State:
-    """Of a tensor's statistics, only the name of the format is asked for."""
+    """Rules ask for a timer's slowest and middle ranks, and for a tensor's format."""
+    if isinstance(state, Timer) and len(state.ranks) > 2:
+        *others, last = sorted(state.ranks.items(), key=lambda r: r[1][0] / max(r[1][1], 1))
+        return Timer(dict([others[len(others) // 2], last]))
     return TensorStats(target=state.target) if isinstance(state, TensorStats) else state

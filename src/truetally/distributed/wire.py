@@ -37,6 +37,7 @@ class Message(NamedTuple):
     calls: Calls = ()
     pairing: Pairing = ()
     doubled: tuple[int, ...] = ()  # the ranks whose first window was far larger than this, the next
+    logged: tuple[tuple[int, dict[str, float]], ...] = ()  # by the first rank's trainer, by step
 
 
 def pack(message: Message) -> bytes:

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import numbers
 import os
 import sys
 import time
@@ -17,12 +18,17 @@ from truetally import guarding, internals
 from truetally.errors import printable, warn
 from truetally.guarding.guard import check_every, check_ignore
 from truetally.integrations._code import names_tally
+from truetally.keys.names import HOST
 from truetally.recording import Tally
+from truetally.recording.alarms import kinds_to_stop
 from truetally.report import Report
-from truetally.report.report import WALL_SHARE
-from truetally.states import Invalid
+from truetally.report.report import WALL_SHARE, as_figure
+from truetally.states import Invalid, Undefined
+
+WORST = "loss/worst"  # each window's worst batches, with their steps
 
 _SINCE_LOGGED = "since the trainer logged"
+_MOST_LOGGED = 16  # of the trainer's logs between two flushes, that the live watch gets
 # The run log has these. In a trainer's own log they would bury the rest.
 _MINOR_READINGS = frozenset({"weight", "bits", "per_wall_s"})
 
@@ -36,6 +42,9 @@ class Stopwatch:
 
     def __call__(self) -> float:
         return self._banked + (0.0 if self._since is None else time.perf_counter() - self._since)
+
+    def is_running(self) -> bool:
+        return self._since is not None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -53,13 +62,64 @@ class Stopwatch:
 class HostedTally(Tally):
     """An evaluation closes a window wherever it falls, so what a trainer logs is a named total."""
 
-    def __init__(self, run_dir: str | os.PathLike[str] | None, sinks: Iterable[Any]) -> None:
+    def __init__(
+        self, run_dir: str | os.PathLike[str] | None, sinks: Iterable[Any], **options: Any
+    ) -> None:
         self.stopwatch = Stopwatch()
         self._told: set[str] = set()
         self._scale_before: Any = None
         self._is_called_by_model = False
-        super().__init__(run_dir, sinks=sinks, clock=self.stopwatch)
+        self._uncopied: dict[str, Any] = {}
+        super().__init__(run_dir, sinks=sinks, clock=self.stopwatch, **options)
+        self._outputs.is_silent, self._own_config = False, self._outputs.record.config
+        if self._watchdog:
+            self._watchdog.is_at_work = self.stopwatch.is_running
         self.reset(_SINCE_LOGGED)
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether an alarm can stop the training."""
+        return self._ledger.alarms.may_stop
+
+    @property
+    def calm(self) -> float:
+        """The last step at which the losses are known to have been sound."""
+        return self._ledger.alarms.watch.calm
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether the latest losses are sound."""
+        return self._ledger.alarms.watch.is_calm
+
+    def describe(self, settings: Any, total_steps: int | None = None) -> None:
+        """Take the trainer's settings and plan. The user's own `config` stands in front."""
+        self._outputs.describe(settings, total_steps)
+        self._outputs.record.config |= self._own_config
+
+    def begin_training(self, settings: Any, total_steps: int | None) -> None:
+        """Note that the run is going, even if it had ended."""
+        self.describe(settings, total_steps)
+        self._ending.reopen()
+
+    def end_training(self, error: BaseException | None) -> None:
+        """Log how the run ended now, since the program may go on for days, as a notebook does."""
+        self._write_copies()
+        self._ending.write(error)
+
+    def copy(self, logged: Mapping[str, Any], step: int | None) -> None:
+        """Put the trainer's own figures in the window of this step, or else in the next one."""
+        if self.rank == 0:
+            self._uncopied.update(logged)
+            if step == self._ledger.step and self._ledger.flushed:
+                self._write_copies()
+
+    def _write_copies(self) -> None:
+        logged, self._uncopied = self._uncopied, {}
+        figures = {f"{HOST}{key}": as_figure(v) for key, v in logged.items() if _is_figure(v)}
+        if figures:
+            self._ledger.logged = (*self._ledger.logged[-_MOST_LOGGED:], (self._ledger.step, figures))
+            if self._outputs.log:
+                self._outputs.log.note_figures(figures)
 
     def close_with(self, owner: object) -> None:
         """Close when `owner` goes, or Python exits: an evaluation may follow any training."""
@@ -121,7 +181,11 @@ class HostedTally(Tally):
 
     def flush_at(self, step: int) -> Report:
         """Flush, never at an earlier step: loading the best model sets a trainer's step back."""
-        return self.flush(max(step, self.total().step))
+        try:
+            return self.flush(max(step, self._ledger.step))
+        finally:
+            if self._uncopied:
+                self._write_copies()
 
     def flush_pending(self, step: int) -> None:
         """Flush if any rank has something to report. Every rank must call this."""
@@ -153,6 +217,11 @@ class HostedTally(Tally):
         return operator.getitem, ((None,), 0)
 
 
+def _is_figure(value: Any) -> bool:
+    is_one = isinstance(value, numbers.Real) or getattr(value, "shape", None) in ((), (1,))
+    return is_one and not isinstance(value, Undefined)
+
+
 def guard_options(guard: bool | Mapping[str, Any]) -> dict[str, Any] | None:
     """Return the options that `guard=` asks for, or `None`. Raise now if the guard would later."""
     if not isinstance(guard, Mapping):
@@ -162,13 +231,14 @@ def guard_options(guard: bool | Mapping[str, Any]) -> dict[str, Any] | None:
         raise TypeError(f"guard= has no option {name!r}; there are {', '.join(known)}")
     check_every(guard.get("every", 1))
     check_ignore(guard.get("ignore", ()))
+    kinds_to_stop(guard.get("stop", False))
     return dict(guard)
 
 
 def figures(report: Report, *, phase: str = "", outside: Iterable[str] = ()) -> dict[str, float]:
     """Return the figures worth a trainer's log: those in `phase`, and `outside` other phases."""
     readings = report.readings()
-    others = tuple(f"{name}/" for name in (*outside, WALL_SHARE))
+    others = tuple(f"{name}/" for name in (*outside, WALL_SHARE, WORST))
     return {
         key: value
         for key, value in report.items()

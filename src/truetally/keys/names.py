@@ -10,6 +10,7 @@ from functools import lru_cache
 from truetally.keys.role import Role
 
 NUMERICS = "numerics/"
+HOST = "host/"  # before a figure that a trainer logged, and of which the run log has no exact one
 
 SPLITS = (
     dict.fromkeys(("train", "training", "tr", "trn"), "train")
@@ -165,6 +166,10 @@ def parsed(key: str) -> tuple[str | None, str]:
     [('train', 'loss'), ('valid', 'loss'), ('valid', 'loss')]
     """
     name = _BETWEEN_WORDS.sub("_", key[:_LONGEST]).lower()
+    if name.startswith(HOST):  # Lightning adds these to a figure that it logs in both ways
+        split, name = split_of(name.removeprefix(HOST).removesuffix("_step"))
+        is_trainings = name.endswith("_epoch") and split in (None, "train")
+        return split, "epoch/" * is_trainings + name.removesuffix("_epoch")
     return (None, name) if name.startswith((NUMERICS, "layers/")) else split_of(name)
 
 

@@ -30,9 +30,13 @@ class Roles(Mapping[str, Role]):
         phases: Collection[str] = (),
     ) -> None:
         self._recorded = recorded = recorded or {}
+        # A trainer's own figures mean what they would in its own log, whatever is beside them.
+        keys = list(keys)
+        ours = [key for key in keys if not key.startswith(names.HOST)]
+        hosts = [key for key in keys if key.startswith(names.HOST)] if ours else []
         self._roles = {
             key: kinds.role_of(key, recorded[key]) if key in recorded else names.guess(key)
-            for key in keys
+            for key in ours or keys
         }
         self._declared = {key: role for key, role in (declared or {}).items() if key in self._roles}
         self._roles |= self._declared
@@ -46,6 +50,18 @@ class Roles(Mapping[str, Role]):
             self._assign([key for key in self if self[key] is Role.REWARD], Role.SCORE)
         for key in sorted(self, key=lambda key: (key not in self._declared, names.rank(key))):
             self._by_role.setdefault(self[key], []).append(key)
+        self._training_losses = self.in_training(Role.LOSS) or self._parts()
+        if hosts:
+            self._join(Roles(hosts, declared))
+
+    def _join(self, theirs: "Roles") -> None:
+        """A loss that the user has named is judged alone."""
+        is_named, is_theirs = (Role.LOSS in r._declared.values() for r in (self, theirs))
+        self._training_losses = self._training_losses * (not is_theirs)
+        self._training_losses += theirs.training_losses * (not is_named)
+        self._roles |= theirs._roles
+        for role, keys in theirs._by_role.items():
+            self._by_role.setdefault(role, []).extend(keys)
 
     def __getitem__(self, key: str) -> Role:
         return self._roles[key]
@@ -74,7 +90,7 @@ class Roles(Mapping[str, Role]):
     @property
     def training_losses(self) -> list[str]:
         """The training loss, or its parts if the log has no total."""
-        return self.in_training(Role.LOSS) or self._parts()
+        return [key for key in self._training_losses if key in self._roles]
 
     @property
     def validation_losses(self) -> list[str]:
@@ -95,7 +111,7 @@ class Roles(Mapping[str, Role]):
 
     def is_of_epochs(self, key: str) -> bool:
         """Say whether a key is an epoch's mean of a figure."""
-        return key.startswith(_OF_EPOCHS)
+        return key.startswith(_OF_EPOCHS) or (key.startswith(names.HOST) and key.endswith("_epoch"))
 
     def reading(self, key: str) -> str | None:
         """Return the name of the further reading that a key is, such as `ppl` for `loss/ppl`."""

@@ -70,7 +70,8 @@ class _Loop:
             task.best_key, "max" if options.maximize_best_checkpoint_metric else "min"
         )
         self._display = Display(self._last_update, task.columns, lambda: self._tally.total())
-        self._tally: Tally = Tally(options.save_dir, sinks=[self._display])
+        self._tally: Tally = Tally(
+ options.save_dir, sinks=[self._display], config=provenance.settings, total_steps=self._last_update)
         self._finished = False
         if saved:
             self._restore_figures(saved)

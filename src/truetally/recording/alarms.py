@@ -30,6 +30,11 @@ class Alarms:
         """Stop on these findings too, until `asker` says otherwise, and never be silent."""
         self._stops[asker], self._outputs.is_silent = kinds_to_stop(stop), False
 
+    @property
+    def may_stop(self) -> bool:
+        """Whether anyone has asked to stop on anything."""
+        return any(self._stops.values())
+
     def resume(self, is_same_run: bool) -> None:
         """Forget the curves, whose later windows a loaded state supersedes."""
         self.watch = self._new(self.watch.judge if is_same_run else None)

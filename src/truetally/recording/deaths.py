@@ -24,8 +24,9 @@ def failure_of(error: BaseException, outputs: Outputs, step: int, rank: int | No
     frames = traceback.walk_tb(error.__traceback__)
     stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
     where = outputs.record.hide(place_of(stack).line) if stack else ""
-    # An exception's text may have any word in it, and it is still an exception.
-    cause = "traceback" if (cause := cause_of(text)) == "killed" else cause
+    # Only its class can say that an exception stands for a signal. Its text may have any word.
+    if (cause := cause_of(text)) == "killed":
+        cause = cause_of(type(error).__name__)
     return Failure(cause, text, 0, step, rank, where)
 
 

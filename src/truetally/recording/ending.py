@@ -11,7 +11,7 @@ import weakref
 
 from truetally.errors import reraise_interruption, warn
 from truetally.recording import deaths
-from truetally.recording.exits import Exits, follow_exits
+from truetally.recording.exits import Exits, follow_exits, keep_the_status
 from truetally.recording.ledger import Ledger
 from truetally.recording.outputs import Outputs
 from truetally.recording.stalls import Watchdog
@@ -109,3 +109,4 @@ def _end_all() -> None:
     for ending in list(_ALL.values()):
         ending.end_unclosed()
     courier.close_at_exit()
+    keep_the_status()

@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+from contextlib import suppress
 from typing import Any, NoReturn
 
 # What the last `sys.exit` stood for. Exit handlers cannot see it, and Hydra, click and
@@ -38,7 +39,18 @@ def fault_in(error: BaseException) -> BaseException | None:
         return error if error.code else None
     if isinstance(error.__context__, KeyboardInterrupt):  # as click's `Abort` is
         return error.__context__
-    return None if isinstance(error, StopIteration | GeneratorExit) else error
+    is_early_stop = type(error).__name__ == "TrialPruned"  # Optuna's
+    return None if is_early_stop or isinstance(error, StopIteration | GeneratorExit) else error
+
+
+def keep_the_status() -> None:
+    """Let a program that Ctrl-C has ended still die of that signal. Call it last at exit.
+
+    Before 3.12, Python forgets to whenever it runs a string, as importing a dataclass does.
+    """
+    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def went_on() -> None:

@@ -59,6 +59,7 @@ class _Part:
 
     call, step, report = "flush", 0, NOTHING
     window = NOTHING  # the report without derived values, which one rank may have alone
+    logged: tuple[tuple[int, dict[str, float]], ...] = ()
     link: "Link | None" = None
     functions: Mapping[str, Any] = {}  # of `collect`, if later calls may have replaced them
 
@@ -85,6 +86,8 @@ class Ledger:
         self.exchange, self._outputs, self._comparison = exchange, outputs, comparison
         self.alarms = alarms
         self.flushed: Position | None = None  # after the latest flush
+        # A trainer's own figures by step, which the next flush takes to every rank's live watch.
+        self.logged: tuple[tuple[int, dict[str, float]], ...] = ()
         self._history = History(Position(), {"run": Total(NOTHING)})
         self._formulas: dict[str, Formula] = {}
         self.collector = Collector()
@@ -237,6 +240,7 @@ class Ledger:
             self._equalled_by = "load"
             self.collector.end_window()
             self.alarms.resume(is_same_run=bool(origin))
+            self.logged = ()
             self._branch, self._resumed, self._origin = branch, history.totals["run"].step, origin
             for listener in self.listeners:
                 listener.restored(history.total("run").then(history.shared))
@@ -384,7 +388,7 @@ class Ledger:
             self._has_recorded = True
         if closes:
             self._unlogged, self._resumed = (part, before, after.position, self._resumed), None
-            self.flushed = after.position
+            self.flushed, self.logged, part.logged = after.position, (), merged.logged
         self._publish()
         if link:
             self._outputs.warn_once(link.review(merged) + doubts)
@@ -412,6 +416,8 @@ class Ledger:
             self._unlogged = None
             if writes:
                 self._outputs.show(report, resumed)
+            for step, figures in part.logged:
+                self.alarms.take(Report(values=figures, step=step), speaks=writes)
             self.alarms.take(part.window, speaks=writes)
             self._outputs.warn_once(misuse(report, self._history.totals["run"].latest))
 
@@ -425,7 +431,8 @@ class Ledger:
             self._outputs.log.claim()
         states = self._comparison.with_claims(part.states) if part.link else part.states
         own = states, as_elapsed(part.spent), step, history.position.run, self._branch
-        return Message(*own, rank, rank, "", self._origin, ((rank, part.call, step),))
+        calls = ((rank, part.call, step),)
+        return Message(*own, rank, rank, "", self._origin, calls, logged=self.logged)
 
     def _joined(self, sent: _Part | None) -> _Part:
         """Return a copy of the open part, with what was sent before it."""

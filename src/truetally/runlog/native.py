@@ -164,6 +164,10 @@ class _Log(Sequence[Attempt]):
         branch = _Branch(parent.run if parent else run, parent, int(header.get("after", 0)))
         branch = self._branches.setdefault(header["branch"], branch)  # it may be written twice
         branch.launch.take(header, line)
+        if "figures" in header and branch.windows:
+            window: Any = next(reversed(branch.windows.values()))
+            figures = {str(key): _figure(value) for key, value in header["figures"].items()}
+            window.amend(figures, self._shapes)
         if "origin" in header and not branch.windows:
             self._unflushed = branch
 

@@ -76,6 +76,12 @@ class StoredWindow(Window):
         self._keep_decoded()
         return MappingProxyType(self._states)
 
+    def amend(self, figures: dict[str, float], shapes: dict[Keys, Keys]) -> None:
+        """Take figures that were logged just after it. `shapes` has the keys of other windows."""
+        figures = dict(zip(self._keys, self._numbers, strict=True)) | figures
+        keys = tuple(figures)
+        self._keys, self._numbers = shapes.setdefault(keys, keys), tuple(figures.values())
+
     def _keep_decoded(self) -> None:
         if self.text is not None:
             self._states, self._elapsed = self._decode(self.text)

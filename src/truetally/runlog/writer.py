@@ -152,6 +152,10 @@ class LogWriter:
         """Store a finding that no state shows. It replaces one of its kind, key and step."""
         self.note({"finding": asdict(finding)})
 
+    def note_figures(self, figures: dict[str, float]) -> None:
+        """Add figures without states to the latest window."""
+        self.note({"figures": {key: encode_value(value) for key, value in figures.items()}})
+
     def note_record(self) -> None:
         """Store the record again, for a run that goes on after all."""
         self.note(self.record.fields() | {"process": this_process(), "ending": "running"})

@@ -1,18 +1,18 @@
 """Looks for what went wrong in a run. A new kind of finding is a function, and a row below."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from truetally.analysis.checks import (
+    batches,
     casts,
     coverage,
     ending,
     gradients,
     guard,
-    jumps,
     learning,
     nonfinite,
     preferences,
@@ -26,11 +26,12 @@ from truetally.analysis.curves import Curves
 from truetally.analysis.detectors import KINDS
 from truetally.analysis.finding import SEVERITIES, Finding
 from truetally.importers.reader import RunOrPath, as_run
+from truetally.keys.names import HOST
 
 CHECKS: tuple[Callable[[Curves], Iterable[Finding]], ...] = (
     ending.find,
     nonfinite.find,
-    jumps.find,
+    batches.find,
     learning.stuck,
     validation.find,
     rewards.find,
@@ -67,10 +68,17 @@ def check(run: RunOrPath) -> list[Finding]:
 
 def findings_in(curves: Curves) -> list[Finding]:
     with np.errstate(all="ignore"):  # a diverged run's figures may overflow in any arithmetic
-        found = guard.beside(curves, [finding for find in CHECKS for finding in find(curves)])
+        found = guard.beside(curves, run_rules(curves))
     if (unit := curves.run.source.step_unit) != "step":
         found = [f if f.kind == "died" else _counted_in(unit, f) for f in found]
     return sorted(found, key=lambda finding: (SEVERITIES.index(finding.severity), finding.step))
+
+
+def run_rules(curves: Curves, but: Collection[object] = ()) -> list[Finding]:
+    """Return what the checks find, and of a trainer's own figures only what ours do not show."""
+    found = [finding for find in CHECKS if find not in but for finding in find(curves)]
+    ours = {(f.kind, f.severity) for f in found if not f.key.startswith(HOST)}
+    return [f for f in found if not (f.key.startswith(HOST) and (f.kind, f.severity) in ours)]
 
 
 def _counted_in(unit: str, finding: Finding) -> Finding:

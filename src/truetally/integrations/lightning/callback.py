@@ -13,20 +13,23 @@ from typing import TYPE_CHECKING, Any
 from truetally import guarding
 from truetally.errors import InputError, TallyWarning, warn
 from truetally.integrations._hosted import figures, guard_options
-from truetally.integrations.lightning import failures, internals, overrides, publishing
+from truetally.integrations.lightning import failures, internals, overrides, publishing, record
 from truetally.integrations.lightning.evaluation import Evaluation, Past
 from truetally.integrations.lightning.internals import logger_step
 from truetally.integrations.lightning.packages import Callback
+from truetally.integrations.lightning.rotation import Spared
 from truetally.integrations.lightning.shield import Shield, shielded
 from truetally.integrations.lightning.staging import StagingTally
 from truetally.recording import Tally
+from truetally.recording.alarms import Stop, kinds_to_stop
+from truetally.recording.exits import fault_in
 from truetally.report import Report
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 _PHASES = ("val", "test", "predict")
-_OPTIONS = ("_run_dir", "_prog_bar", "_sinks", "_guard_options", "_rerun")
+_OPTIONS = ("_run_dir", "_prog_bar", "_sinks", "_guard_options", "_rerun", "_tally_options")
 
 
 class TallyCallback(Callback):
@@ -38,7 +41,8 @@ class TallyCallback(Callback):
     keys for the progress bar, and `sinks` are outputs besides Lightning's loggers. It serves
     both `lightning` and `pytorch_lightning`. `guard=True` runs `tt.guard` during `fit`; a dict
     gives its options. To leave out a sample that the sampler repeats, an evaluation's step runs
-    once more and is undone, unless `rerun=False`.
+    once more and is undone, unless `rerun=False`. `config`, `stop` and `stall_after` are as for a
+    `Tally`. With `stop`, the last checkpoint from before a fault is not deleted.
 
     >>> from lightning.pytorch.callbacks import EarlyStopping
     >>> callbacks = [TallyCallback(), EarlyStopping(monitor="val/loss")]
@@ -52,7 +56,12 @@ class TallyCallback(Callback):
         sinks: Iterable[Any] = (),
         guard: bool | Mapping[str, Any] = False,
         rerun: bool = True,
+        config: Any = None,
+        stop: Stop = False,
+        stall_after: float | None = 300,
     ) -> None:
+        stop = kinds_to_stop(stop)
+        self._tally_options = {"config": config, "stop": stop, "stall_after": stall_after}
         self._run_dir, self._rerun = run_dir, rerun
         self._prog_bar = (prog_bar,) if isinstance(prog_bar, str) else tuple(prog_bar)
         self._sinks = list(sinks)
@@ -66,7 +75,8 @@ class TallyCallback(Callback):
         self._shield, self._past = Shield(), Past(self._rerun)
         self._in_training, self._in_phase = ExitStack(), ExitStack()
         self._in_batch, self._in_hook = ExitStack(), ExitStack()
-        self._fitting = False
+        self._in_stage = ExitStack()
+        self._fitting = self._is_publishing = False
         self._folder: str | os.PathLike[str] | None = None
         self._failed = False  # the ranks may no longer be in step
         self._phase = ""
@@ -98,6 +108,11 @@ class TallyCallback(Callback):
         if getattr(pl_module, "tally", None) is not self._tally:
             self._tally.tell_once("the module has a `tally` of its own; record on `callback.tally`")
         self._fitting, self._failed, self._before_phase = stage == "fit", False, None
+        with self._shield():
+            self._in_stage.close()
+            self._tally.describe(record.settings(trainer))
+            if after := record.follow_logging(trainer, partial(self._copy, trainer)):
+                self._in_stage.callback(after.remove)
         # First, so that callbacks that monitor a key find it there in the same hook.
         others = [c for c in trainer.callbacks if c is not self]  # type: ignore[attr-defined]
         trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
@@ -112,6 +127,10 @@ class TallyCallback(Callback):
         if self._guard_options is not None and trainer.optimizers:
             options = self._guard_options
             self._guard = guarding.guard(pl_module, trainer.optimizers, self._tally, **options)
+        self._tally.begin_training(record.settings(trainer), record.planned_steps(trainer))
+        if self._tally.may_stop:
+            spared = Spared(trainer, self._tally)
+            self._in_stage.callback(lambda: spared.release(has_failed=self._failed))
 
     @shielded
     def on_train_batch_start(
@@ -130,8 +149,12 @@ class TallyCallback(Callback):
         self._tally.before_update(_scaler(trainer))
 
     @shielded
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
         module = trainer.lightning_module
+        with self._shield():
+            record.record_batch(self._tally, trainer, outputs, self._counted_step + 1)
         if trainer.global_step != self._counted_step:
             self._counted_step = trainer.global_step
             with self._shield():  # apart, so that this rank still comes to the flush
@@ -248,18 +271,26 @@ class TallyCallback(Callback):
     on_test_end = on_validation_end
 
     @shielded
-    def on_exception(self, *_: Any, **__: Any) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
         self._failed, before = True, self._before_phase
         self._in_hook.close()
         self._remove_guard()
         self._leave_phase(is_whole=False)
         self._in_training.close()
         self._before_phase = before  # for a checkpoint that is saved now
+        self._in_stage.close()
+        if self._fitting:  # Lightning's exception for SIGTERM is an exit without a status
+            self._tally.end_training(fault_in(exception) or exception)
 
     @shielded
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._leave_phase(is_whole=False)  # a `Tuner` ends the call from inside a hook
         self._in_training.close()
+        self._in_stage.close()
+        if self._fitting:
+            self._tally.end_training(None)
         if internals.is_spawned(trainer):
             self._tally.flush_pending(trainer.global_step)
             internals.carry(trainer, {"folder": self._folder, **self.state_dict()})
@@ -295,7 +326,7 @@ class TallyCallback(Callback):
         return {key: vars(self)[key] for key in _OPTIONS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_guard_options": None, "_rerun": True} | state)
+        vars(self).update({"_guard_options": None, "_rerun": True, "_tally_options": {}} | state)
         self._detach()
 
     @property
@@ -314,12 +345,12 @@ class TallyCallback(Callback):
         self._detach()
         self._trainer, self._folder = weakref.ref(trainer), run_dir
         try:
-            tally = StagingTally(run_dir, self._sinks)
+            tally = StagingTally(run_dir, self._sinks, **self._tally_options)
         except InputError as error:
             if self._run_dir:
                 raise
             warn(f"there is no run log: {error}; pass run_dir=")
-            tally, self._folder = StagingTally(None, self._sinks), None
+            tally, self._folder = StagingTally(None, self._sinks, **self._tally_options), None
         self._hosted = tally
         tally.close_with(self)
         if earlier and "tally" in earlier:
@@ -400,7 +431,16 @@ class TallyCallback(Callback):
     @shielded
     def _publish(self, trainer: Trainer, values: dict[str, float], step: int) -> None:
         self._show(trainer, values)
-        publishing.to_loggers(trainer, values, step)
+        self._is_publishing = True
+        try:
+            publishing.to_loggers(trainer, values, step)
+        finally:
+            self._is_publishing = False
+
+    @shielded
+    def _copy(self, trainer: Trainer, logged: Mapping[str, Any]) -> None:
+        if not self._is_publishing:  # an evaluation's window is still to come
+            self._tally.copy(logged, None if self._phase else trainer.global_step)
 
 
 def _training(report: Report) -> dict[str, float]:

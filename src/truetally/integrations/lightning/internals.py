@@ -29,6 +29,9 @@ _RESTART = Private(
     "fit_loop.epoch_loop.val_loop.batch_progress.reset_on_run",
     "a validation that is resumed in its middle has no figures",
 )
+_LOGGER_CONNECTOR = Private(
+    _TRAINER, "_logger_connector", "without a logger, the run log lacks the figures of self.log"
+)
 _SPAWNER = {
     package: Private(
         f"{package}.strategies.launchers",
@@ -42,6 +45,11 @@ _SPAWNER = {
 def logger_step(trainer: "Trainer") -> int:
     """Return the step that `self.log` is plotted against."""
     return int(_LOGGER_STEP.of(trainer, trainer.global_step))
+
+
+def logger_connector(trainer: "Trainer") -> Any:
+    """Return what hands the figures of `self.log` to the loggers, or `None`."""
+    return _LOGGER_CONNECTOR.of(trainer)
 
 
 def evaluation_loader(trainer: "Trainer") -> tuple[Any, str] | None:

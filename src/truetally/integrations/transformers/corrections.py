@@ -12,6 +12,7 @@ from truetally.integrations.transformers.steps import Steps
 from truetally.integrations.transformers.trl_figures import lists_of
 
 _DIFFERENT, _ROUNDING = 1e-4, 1e-6  # the relative and the absolute gap that is worth a line
+_RECORDED_AS = {"learning_rate": "lr", "grad_norm": "grad_norm"}
 _DROP_LAST = "dataloader_drop_last=True drops a last batch that is not full"
 _REPEATS = (
     "the last batch may count samples twice, as the repeats that fill it cannot be told apart: "
@@ -33,6 +34,7 @@ class Corrections:
         self._trainer, self._tally, self._steps = trainer, tally, steps
         self._shield, self._whole_run = shield, whole_run
         self._told: set[str] = set()
+        self._exact: Logs = {}  # the latest figures in the run log, under the trainer's names
 
     def apply(
         self, stock: Logs, figures: Logs, prefix: str, mode: str, unlogged: Logs | None = None
@@ -42,6 +44,7 @@ class Corrections:
             self.tell_of_fault()
             return set()
         loss = f"{prefix}loss"
+        self._exact |= {prefix + key: value for key, value in figures.items()}
         replaced, of_trl = {loss: stock[loss]} if loss in stock else {}, {}
         if trl := self._steps.trl:
             means = trl.correct(mode, figures if unlogged is None else unlogged, self._whole_run())
@@ -51,6 +54,7 @@ class Corrections:
                 replaced |= {prefix + key: value for key, value in means.items()}
             figures = {key: value for key, value in figures.items() if not trl.owns(key)}
         true = logs.as_logs(figures, prefix) | of_trl
+        self._exact |= true
         if mode == "eval":
             self._show_corrections(replaced, true)
         self._explain(mode, loss in stock and loss not in true, logs.UNSPLIT in figures)
@@ -58,6 +62,17 @@ class Corrections:
         added = true.keys() - stock.keys()
         stock.update({key: value for key, value in true.items() if key in added or key == loss})
         return added - {loss} - (of_trl.keys() if prefix == "eval_" else set())
+
+    def not_ours(self, logged: Logs) -> Logs:
+        """Return those of a log's figures of which the run log has no exact one."""
+        exact, trl = self._exact, self._steps.trl
+        left_out = {"step", *(key for key, ours in _RECORDED_AS.items() if ours in exact)}
+        left_out |= {key for key in logged if trl and trl.is_exact(key)}
+        return {
+            key: value
+            for key, value in logged.items()
+            if key not in left_out and not (key in exact and exact[key] is value)
+        }
 
     def count_left_out(self, metrics: Logs, loader: Any, key: str) -> set[str]:
         """Say of how many samples the figures are, if the loader drops some. Return new keys."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from truetally.errors import InputError
 from truetally.integrations._hosted import HostedTally, figures
@@ -16,6 +17,7 @@ UNSPLIT = "batches_with_repeats"
 FAULTS = "faults_in_truetally"
 STATE_FILE = "tally_state.json"
 
+_LABELS = "id2label", "label2id"  # which may be thousands
 _RENAMED = {"loss/ppl": "perplexity", "skipped": "skipped_steps"}
 # The Trainer logs figures of its own for these.
 _LEFT_OUT = ("steps/", "lr/", "grad_norm/", "skipped/per_s/", f"{UNWEIGHED}/", f"{UNSPLIT}/")
@@ -44,6 +46,15 @@ def as_logs(chosen: dict[str, float], prefix: str = "") -> dict[str, float]:
         *path, last = _RENAMED.get(key, key).split("/")
         logs[prefix + "_".join([*path, _SUFFIXES.get(last, last) if path else last])] = value
     return logs
+
+
+def settings(trainer: Any) -> dict[str, Any]:
+    """Return the training arguments, and under their names the model's and its adapters'."""
+    model, config = trainer.model, getattr(trainer.model, "config", None)
+    own = config.to_diff_dict() if hasattr(config, "to_diff_dict") else {}
+    own = {key: value for key, value in own.items() if key not in _LABELS}
+    own["name"] = getattr(config, "name_or_path", "") or type(model).__name__
+    return {**trainer.args.to_dict(), "model": own, "peft": getattr(model, "peft_config", {})}
 
 
 def save(tally: HostedTally, phases: set[str], checkpoint: Path) -> None:

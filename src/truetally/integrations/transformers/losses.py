@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from truetally.integrations._hosted import HostedTally
+from truetally.integrations._hosted import WORST, HostedTally
 from truetally.integrations.transformers import logs, scalars
 from truetally.integrations.transformers.forward import Call, Forward, Setting, Sums
 from truetally.integrations.transformers.matching import MIXED, Batch, Matcher, Weighed
@@ -37,6 +37,7 @@ class _Entry(NamedTuple):
     batch: Batch
     declared: Number | None
     alone: bool
+    step: int
 
 
 class Losses:
@@ -110,7 +111,8 @@ class Losses:
                 self.give_up(_DATA_PARALLEL if setting.data_parallel else self.remedy)
             return result
         batch = self._batch(call, loss, labels, forward)
-        self._waiting.append(_Entry(call.path, batch, declared, call.alone))
+        step = self._trainer.state.global_step + 1
+        self._waiting.append(_Entry(call.path, batch, declared, call.alone, step))
         if (batch.sums and matcher.is_learning) or len(self._waiting) >= _WAITING:
             self._read()
         return result
@@ -164,10 +166,12 @@ class Losses:
             if self._record is None:
                 self._record = self._tally.loss if weighed.per_token else self._tally.mean
             self._record("loss", total=weighed.total, weight=weighed.weight)
+            if entry.path == "training" and weighed.weight:
+                self._tally.worst(WORST, weighed.total / weighed.weight, ids=entry.step)
 
     def _weigh(self, entry: _Entry) -> Weighed | str:
         """Return a batch's loss, or why it has none."""
-        (path, batch, _, alone), matcher = entry, self._matchers[entry.path]
+        (path, batch, _, alone, _), matcher = entry, self._matchers[entry.path]
         found, declared = matcher.weigh(batch), entry.declared
         if found is not None:
             # Another count for a row's loss may hold class weights, which cancel in some batches.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ from truetally.integrations._hosted import HostedTally
 from truetally.integrations.transformers import internals, logs
 from truetally.integrations.transformers.corrections import Corrections
 from truetally.integrations.transformers.logs import Logs
+from truetally.integrations.transformers.rotation import Spared
 from truetally.integrations.transformers.shield import Shield
 from truetally.integrations.transformers.steps import Step, Steps
+from truetally.recording.exits import fault_in
 from truetally.report import Report
 from truetally.states import Undefined
 
 _LOWER_IS_BETTER = "_perplexity", "_ter", "_wer", "_cer"
-_JUDGED_EVERY = 10  # steps, at most, where the guard may stop the training
+_JUDGED_EVERY = 10  # steps, at most, where an alarm may stop the training
 
 
 class Observer:
@@ -37,16 +40,25 @@ class Observer:
         self.tally, self.steps, self.shield = tally, steps, shield
         self._trainer, self._guard_options = trainer, guard
         self._guard: Guard | None = None
-        self._may_stop = bool(guard and guard.get("stop"))
+        self._spared = Spared()
         self._run_log_only = set() if guard is None else {"guard", "layers"}
         self._evaluations: set[str] = set()
         self._added_keys: set[str] = set()
         self._corrections = Corrections(trainer, tally, steps, shield, self._whole_run)
         self._next_logs: Logs | None = None
         self._evaluating = self._has_trained = self._owes_summary = self._owes_log = False
+        self._owes_record = False
+        shield.hook(lambda: tally.describe(logs.settings(trainer)))()
 
     def train(self, train: Step, *args: Any, **kwargs: Any) -> Any:
-        output = train(*args, **kwargs)
+        try:
+            output = train(*args, **kwargs)
+        except BaseException as error:
+            self.shield.hook(self.tally.end_training)(fault_in(error))
+            raise
+        self.tally.end_training(None)
+        if self.tally.is_calm:
+            self._spared.release()
         if "train_loss" in getattr(output, "metrics", ()) and hasattr(output, "training_loss"):
             return output._replace(training_loss=output.metrics["train_loss"])
         return output
@@ -61,7 +73,7 @@ class Observer:
             self.tally.start_over(self._has_trained)
         self._evaluations |= evaluations or set()
         self.steps.has_stepped, self._has_trained, self._owes_summary = False, True, True
-        self._owes_log = False
+        self._owes_log, self._owes_record = False, True
         self.shield.hook(self.steps.start)()
         try:
             with self.tally.stopwatch.running():
@@ -75,6 +87,9 @@ class Observer:
     def batch_samples(self, fetch: Step, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if not self.steps.follows_training:
             return fetch(batches, *args, **kwargs)
+        if self._owes_record:  # now there is a plan
+            self._owes_record = False
+            self.tally.begin_training(logs.settings(self._trainer), self._trainer.state.max_steps)
         if self._guard_options is not None and self._guard is None:  # now there is an optimizer
             trainer, options = self._trainer, self._guard_options
             self._guard = guard(trainer.model, trainer.optimizer, self.tally, **options)
@@ -91,7 +106,7 @@ class Observer:
 
     def after_step(self, go_on: Step, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
         trainer, has_stepped = self._trainer, self.steps.has_stepped
-        control, step = trainer.control, trainer.state.global_step
+        control, step, may_stop = trainer.control, trainer.state.global_step, self.tally.may_stop
         if has_stepped:  # the Trainer comes here at the end of an epoch too
             self.steps.has_stepped, self._owes_log = False, True
             self.shield.hook(self._record_step)(grad_norm, kwargs.get("learning_rate"))
@@ -99,7 +114,7 @@ class Observer:
             self._owes_log = False
             self._flush(step)
             self._next_logs = self._of_training(self.tally.take_unlogged())
-        elif has_stepped and self._may_stop and (control.should_save or step % _JUDGED_EVERY == 0):
+        elif has_stepped and (control.should_save or step % _JUDGED_EVERY == 0) and may_stop:
             # The next log may be far off, and a spoiled checkpoint may push out the last good one.
             self._flush(step)
         return go_on(loss, grad_norm, *args, **kwargs)
@@ -150,7 +165,11 @@ class Observer:
                 return result
         elif self.shield.fault:
             self._corrections.tell_of_fault()
-        return log(stock, *args, **kwargs)
+        result, state = log(stock, *args, **kwargs), self._trainer.state
+        # A subclass's `log` adds figures of its own, and only the history has them all.
+        for logged in state.log_history[-1:]:
+            self.tally.copy(self._corrections.not_ours(logged), state.global_step)
+        return result
 
     def save_checkpoint(self, save: Step, model: Any, trial: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
@@ -159,7 +178,10 @@ class Observer:
         folder = internals.checkpoint_folder(trainer, trial) if trainer.args.should_save else None
         if folder is not None:
             logs.save(self.tally, self._evaluations, folder)
-        with self.tally.phase("checkpoint"):
+        sparing: Any = nullcontext()
+        if folder is not None and self.tally.may_stop:
+            sparing = self._spared.during_a_save(trainer, folder, self.tally.calm)
+        with self.tally.phase("checkpoint"), sparing:
             return save(model, trial, **kwargs)
 
     def without_our_keys(self, objective: Callable[[Logs], float], metrics: Logs) -> float:

@@ -16,6 +16,7 @@ from truetally.integrations.transformers.scalars import Number
 from truetally.integrations.transformers.shield import Shield
 from truetally.integrations.transformers.steps import Step, Steps
 from truetally.recording import Tally
+from truetally.recording.alarms import Stop
 from truetally.states import Undefined
 
 if TYPE_CHECKING:
@@ -38,7 +39,10 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
       `truetally.text.bleu`, which score what a `Seq2SeqTrainer` generates.
     - `sinks`: outputs besides the Trainer's own and the run log.
     - `guard`: watch each training with `truetally.guard`, which is then `self.guard`. A dict gives
-      it options, such as `{"stop": True}`.
+      it options, such as `{"every": 50}`.
+    - `stop` and `stall_after`: as for a `Tally`. With `stop`, `save_total_limit` spares the last
+      checkpoint from before a fault.
+    - `run_config`: settings for the run log, beside the trainer's and the model's.
 
     Whatever the trainer or the model records on `self.tally` appears in the Trainer's logs.
 
@@ -58,10 +62,14 @@ class TallyMixin(_Trainer):  # type: ignore[misc]
         text_metrics: generation.TextMetrics = (),
         sinks: Iterable[Any] = (),
         guard: bool | Mapping[str, Any] = False,
+        stop: Stop = False,
+        stall_after: float | None = 300,
+        run_config: Any = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        _observe(self, loss_weight, loss_uses_num_items, text_metrics, sinks, guard)
+        own = {"sinks": sinks, "stop": stop, "stall_after": stall_after, "config": run_config}
+        _observe(self, loss_weight, loss_uses_num_items, text_metrics, guard, **own)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -141,8 +149,13 @@ def attach(
     text_metrics: generation.TextMetrics = (),
     sinks: Iterable[Any] = (),
     guard: bool | Mapping[str, Any] = False,
+    stop: Stop = False,
+    stall_after: float | None = 300,
+    config: Any = None,
 ) -> AnyTrainer:
     """Give a trainer that is already built all that `TallyMixin` gives, and return it.
+
+    `config` is the mixin's `run_config`.
 
     >>> import tempfile, torch, transformers
     >>> args = transformers.TrainingArguments(tempfile.mkdtemp(), use_cpu=True, report_to="none")
@@ -153,7 +166,8 @@ def attach(
         raise TypeError(f"attach() takes a transformers.Trainer, not {type(trainer).__name__}")
     if isinstance(trainer, TallyMixin):
         raise ValueError("this trainer has a tally already: give the options where it got that")
-    _observe(trainer, loss_weight, loss_uses_num_items, text_metrics, sinks, guard)
+    own = {"sinks": sinks, "stop": stop, "stall_after": stall_after, "config": config}
+    _observe(trainer, loss_weight, loss_uses_num_items, text_metrics, guard, **own)
     cls: Any = type(trainer)
     trainer.__class__ = _with_mixin(cls)
     return trainer
@@ -170,11 +184,11 @@ def _observe(
     loss_weight: Callable[[Inputs], Number] | None,
     loss_uses_num_items: bool,
     text_metrics: generation.TextMetrics,
-    sinks: Iterable[Any],
     guard: bool | Mapping[str, Any],
+    **own: Any,
 ) -> None:
     scorers, options = generation.choose_scorers(text_metrics, trainer), guard_options(guard)
-    tally, shield = HostedTally(trainer.args.output_dir, sinks), Shield()
+    tally, shield = HostedTally(trainer.args.output_dir, **own), Shield()
     tally.close_with(trainer)
     losses = Losses(trainer, tally, loss_weight, loss_uses_num_items)
     steps = Steps(trainer, tally, shield, losses, scorers)
