@@ -46,7 +46,10 @@ def measure(start: int) -> list[str]:
         flushed = time.process_time()
         watch.take(report)
         if step > start:
-            flushing, watching = flushing + flushed - began, watching + time.process_time() - flushed
+            flushing, watching = (
+                flushing + flushed - began,
+                watching + time.process_time() - flushed,
+            )
     assert watch.findings == []
     times = (f"{1000 * seconds / SPAN:.3f} ms" for seconds in (flushing, watching))
     return [f"{start:,}", *times, f"{watching / flushing:.2f}x"]

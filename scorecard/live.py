@@ -67,8 +67,8 @@ LOST: dict[str, Callable[[Draw], np.ndarray]] = {
         _base(d) * (1 + d.uniform(0.15, 0.5) * _since(d))
     ),
     "a jump of 6 to 200 times": lambda d: _base(d) * d.after(1, 10 ** d.uniform(0.78, 2.3)),
-    "a classifier falls back to chance": lambda d: (
-        d.after(d.decay(2.3, 0.2, 20) * d.noise(0.05, 0.2), 2.303 * d.noise(0.001, 0.01))
+    "a classifier falls back to chance": lambda d: d.after(
+        d.decay(2.3, 0.2, 20) * d.noise(0.05, 0.2), 2.303 * d.noise(0.001, 0.01)
     ),
     "NaN": lambda d: d.after(_base(d), np.inf),
 }

@@ -146,3 +146,9 @@ def test_the_evaluation_calls_readings_arrive(store):
     logged = store.get_run(sink.run_id).data.metrics
     keys = "code/pass_2", "code/stderr", "pets/dog_/recall", "spam"
     assert [logged[key] for key in keys] == [0.5, 0.25, 0, 1] and "pets/mcc" not in logged
+
+
+def test_an_alarm_is_a_tag(store):
+    train(sink := MLflow("alarms"), [(step, math.nan) for step in range(1, 5)])
+    tag = store.get_run(sink.run_id).data.tags["truetally.nonfinite.1"]
+    assert tag.startswith("error: nonfinite: loss is NaN")

@@ -132,3 +132,12 @@ def record_on_rank(rank, folder):
 def test_two_ranks_write_one_file(tmp_path):
     on_ranks(2, record_on_rank, tmp_path)
     assert len(list(tmp_path.iterdir())) == 1 and charts(tmp_path)["loss"] == [(1, 1.0)]
+
+
+def test_an_alarm_is_text(tmp_path):
+    with tt.Tally(sinks=[TensorBoard(tmp_path)]) as tally:
+        for step in range(1, 5):
+            tally.mean("loss", math.nan)
+            tally.flush(step)
+    ((step, text),) = charts(tmp_path)["truetally/nonfinite"]
+    assert step == 1 and text.startswith(b"    error: nonfinite: loss is NaN")

@@ -166,3 +166,12 @@ def test_misuse_raises_at_once():
         WandB("en-de")
     with pytest.raises(TypeError, match="projct"):
         WandB(projct="en-de")
+
+
+def test_an_alarm_is_an_alert(tmp_path):
+    with tt.Tally(sinks=[WandB(dir=tmp_path, mode="offline")]) as tally:
+        for step in range(1, 5):
+            tally.mean("loss", math.nan)
+            tally.flush(step)
+    (alert,) = records(tmp_path, "alert")
+    assert (alert.title, alert.level) == ("nonfinite at step 1", "ERROR")

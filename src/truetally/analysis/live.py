@@ -12,7 +12,6 @@ import numpy as np
 
 from truetally.analysis import certainty
 from truetally.analysis.checks import coverage, ending, guard, run_rules
-from truetally.analysis.curves import Curves
 from truetally.analysis.finding import SEVERITIES, Finding
 from truetally.analysis.recent import Recent
 from truetally.keys import Role, Roles
@@ -96,12 +95,15 @@ class Watch:
     @property
     def calm(self) -> float:
         """The last step at which every loss is known to have been near its lowest."""
-        return min((level.calm for level in self._levels.values()), default=math.inf)
+        return min((level.calm for level in self._losses()), default=math.inf)
 
     @property
     def is_calm(self) -> bool:
         """Whether no loss has ended far above its lowest, or in NaN."""
-        return not any(level.spoiled or level.is_far_up for level in self._levels.values())
+        return not any(level.spoiled or level.is_far_up for level in self._losses())
+
+    def _losses(self) -> list[_Level]:
+        return [level for key, level in self._levels.items() if self._roles[key] is not Role.WORST]
 
     def take(self, report: Report) -> list[Finding]:
         """Judge the next window, and return the alarms that it brings."""
@@ -124,7 +126,9 @@ class Watch:
             if value is None or isinstance(value, Undefined):
                 continue
             level = self._levels[key]
-            self._due_window = min(self._due_window, self._window + level.wait(sign * as_float(value)))
+            self._due_window = min(
+                self._due_window, self._window + level.wait(sign * as_float(value))
+            )
             level.calm = level.calm if level.up or level.spoiled else report.step
 
     def _run_rules(self, step: int) -> list[Finding]:
@@ -170,7 +174,7 @@ def _to_follow(roles: Roles) -> dict[str, int]:
     """Return the keys that show a run's health, each with the sign that makes it a loss."""
     if rewards := roles.in_training(Role.REWARD):
         return {rewards[0]: -1}
-    return dict.fromkeys(roles.training_losses, 1)
+    return dict.fromkeys([*roles.training_losses, *roles.in_training(Role.WORST)], 1)
 
 
 def _repeats(finding: Finding, told: list[Finding]) -> bool:

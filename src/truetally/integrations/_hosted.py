@@ -1,8 +1,8 @@
 """A Tally whose loop belongs to a trainer, which logs, evaluates and saves on schedules apart."""
 
 import inspect
-import operator
 import numbers
+import operator
 import os
 import sys
 import time
@@ -117,7 +117,10 @@ class HostedTally(Tally):
         logged, self._uncopied = self._uncopied, {}
         figures = {f"{HOST}{key}": as_figure(v) for key, v in logged.items() if _is_figure(v)}
         if figures:
-            self._ledger.logged = (*self._ledger.logged[-_MOST_LOGGED:], (self._ledger.step, figures))
+            self._ledger.logged = (
+                *self._ledger.logged[-_MOST_LOGGED:],
+                (self._ledger.step, figures),
+            )
             if self._outputs.log:
                 self._outputs.log.note_figures(figures)
 

@@ -71,7 +71,11 @@ class _Loop:
         )
         self._display = Display(self._last_update, task.columns, lambda: self._tally.total())
         self._tally: Tally = Tally(
- options.save_dir, sinks=[self._display], config=provenance.settings, total_steps=self._last_update)
+            options.save_dir,
+            sinks=[self._display],
+            config=task.provenance.settings,
+            total_steps=self._last_update,
+        )
         self._finished = False
         if saved:
             self._restore_figures(saved)

@@ -50,7 +50,8 @@ def as_logs(chosen: dict[str, float], prefix: str = "") -> dict[str, float]:
 
 def settings(trainer: Any) -> dict[str, Any]:
     """Return the training arguments, and under their names the model's and its adapters'."""
-    model, config = trainer.model, getattr(trainer.model, "config", None)
+    model = trainer.model
+    config: Any = getattr(model, "config", None)
     own = config.to_diff_dict() if hasattr(config, "to_diff_dict") else {}
     own = {key: value for key, value in own.items() if key not in _LABELS}
     own["name"] = getattr(config, "name_or_path", "") or type(model).__name__
