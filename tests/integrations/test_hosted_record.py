@@ -7,6 +7,7 @@ import torch
 import transformers
 from integrations.tiny_lightning import built_on
 from ranks import on_ranks
+from torch.utils.data import DataLoader
 
 import truetally as tt
 from truetally.analysis import check
@@ -41,7 +42,7 @@ def fit(rank, folder, turn, **options):
     callbacks = saver, TallyCallback(folder, stop=True, config={"data": "v2"})
     trainer = lightning.trainer(folder, *callbacks, tally=False, max_epochs=4, **options)
     try:
-        trainer.fit(Module(), [torch.ones(1)] * 20, [torch.ones(1)] * 2)
+        trainer.fit(Module(), DataLoader(range(20 if rank is None else 40)), DataLoader(range(2)))
     except tt.GuardError:
         return trainer.global_step
     return None
