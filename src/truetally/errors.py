@@ -6,7 +6,7 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TextIO
 
 _HIDDEN = "***"
@@ -18,6 +18,8 @@ _SECRET_PARAMETER = re.compile(
     re.IGNORECASE,
 )
 _SHORTEST_SECRET = 4  # a shorter one is not told from the words around it
+
+_diverted_to: Callable[[str], None] | None = None
 
 
 class TallyWarning(UserWarning):
@@ -60,7 +62,16 @@ def reraise_interruption(error: BaseException) -> None:
 
 def warn(message: str) -> None:
     """Issue a `TallyWarning`."""
-    warnings.warn(printable(without_secrets(message)), TallyWarning, stacklevel=2)
+    if _diverted_to is not None:
+        _diverted_to(printable(without_secrets(message)))
+    else:
+        warnings.warn(printable(without_secrets(message)), TallyWarning, stacklevel=2)
+
+
+def divert_warnings(listener: Callable[[str], None] | None) -> None:
+    """Give our warnings to a listener instead, in a program that never asked for truetally."""
+    global _diverted_to
+    _diverted_to = listener
 
 
 def without_secrets(text: str, known: Iterable[str] = ()) -> str:

@@ -45,7 +45,7 @@ class Hook:
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            if _is_traced():
+            if is_traced():
                 return None
             if self._traced is not None:
                 return self._traced(*args)
@@ -104,11 +104,11 @@ def is_scripted(module: object) -> bool:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _eagerly(function: Function, args: tuple[Any, ...]) -> Any:
-    return None if _is_traced() else function(*args)
+    return None if is_traced() else function(*args)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_traced() -> bool:
+def is_traced() -> bool:
     """Tell whether the model is being turned into a program that will run without truetally."""
     if torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)():  # type: ignore[attr-defined,no-untyped-call]
         return True

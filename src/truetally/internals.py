@@ -4,10 +4,11 @@ Those of `torch.distributed`'s process groups are in `distributed/c10d.py`.
 """
 
 import inspect
+import math
 import sys
 import traceback
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -369,3 +370,53 @@ def hidden_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 def waited(x: Any) -> Tensor:
     """Return the result of a collective that may still be under way, or any other tensor."""
     return x.wait() if type(x) is not Tensor and hasattr(x, "wait") else x  # type: ignore[no-any-return]
+
+
+# What the launcher needs to follow a script's losses
+
+_TRANSFORMING = Private("torch", "_C._are_functorch_transforms_active")
+_DIVISOR = Private("torch.autograd.graph.Node", "_saved_other")
+_UNTRACED = "the launcher sees no weights and no validation in compiled losses"
+_RULES = f"{_COMPILER}.trace_rules"
+_LOAD_OBJECT = Private(_RULES, "load_object", _UNTRACED)
+_FORGET_RULES = Private(_RULES, "get_torch_obj_rule_map.cache_clear", _UNTRACED)
+
+
+def has_a_value(x: object) -> bool:
+    """Tell a tensor with numbers of its own from what a tracer or `torch.func` passes for one."""
+    if not isinstance(x, Tensor) or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    return not (x.is_meta or torch.jit.is_tracing() or _TRANSFORMING.get(bool)())  # type: ignore[attr-defined,no-untyped-call]
+
+
+def divisor_of(node: Any) -> float:
+    """Return the plain number by which a node divides, or 1."""
+    name = "" if node is None else node.name()
+    if name not in ("DivBackward0", "MulBackward0") or node.next_functions[1][0] is not None:
+        return 1
+    try:
+        other = _DIVISOR.of(node)
+    except RuntimeError:  # an earlier backward pass has freed it
+        return 1
+    if other is None or (isinstance(other, Tensor) and not (other.is_cpu and other.numel() == 1)):
+        return 1
+    number = float(other)
+    return 1 if not 0 < number < math.inf else number if name.startswith("Div") else 1 / number
+
+
+def trace_into(originals: Mapping[Any, Any]) -> bool:
+    """Have the compiler trace into wrappers of torch's functions, and tell whether it will.
+
+    It looks its operators up by their names, and so would take the wrappers for them.
+    """
+    load, forget = _LOAD_OBJECT.get(), _FORGET_RULES.get()
+    if load is None or forget is None:
+        return False
+
+    def load_the_original(name: str) -> Any:
+        found = load(name)
+        return originals.get(found, found) if inspect.isfunction(found) else found
+
+    setattr(sys.modules[_RULES], _LOAD_OBJECT.path, load_the_original)
+    forget()
+    return True

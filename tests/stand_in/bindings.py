@@ -20,8 +20,8 @@ class Stream(torch.Stream):
 
 
 class Event(torch.Event):
-    def __new__(cls, *_, **__):
-        return super().__new__(cls, "cuda")
+    def __new__(cls, enable_timing=False, *_, **__):
+        return torch.Event("cuda", enable_timing=enable_timing)  # `elapsed_time` takes no subclass
 
 
 def by_module(state):

@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 
+#include <chrono>
 #include <cstring>
 #include <deque>
 #include <mutex>
@@ -294,6 +295,7 @@ constexpr int64_t QUEUE_DEPTH = 1024;
 struct Mark {
   int64_t copies, launches;
   bool was_asked;
+  std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
 };
 thread_local StreamId current_stream[MOST_DEVICES];
 std::atomic<StreamId> streams = 0;
@@ -351,6 +353,10 @@ struct Guard : impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* event) const override {
     if (state.impatient_thread == (uint64_t)pthread_self()) refuse("an event's synchronize");
     if (event) deliver(static_cast<Mark*>(event)->copies);
+  }
+  double elapsedTime(void* start, void* end, const DeviceIndex) const override {
+    auto between = static_cast<Mark*>(end)->time - static_cast<Mark*>(start)->time;
+    return std::chrono::duration<double, std::milli>(between).count();
   }
 };
 

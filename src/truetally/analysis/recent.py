@@ -27,6 +27,7 @@ _UNREAD = (
 )
 _READ_BY_NAME = re.compile(
     rf"/(nonfinite|finite|slowest_rank|(under|over)flow_pct|snr_db)$|^{WALL_SHARE}/"
+    r"|^memory/(device|allocated)$"  # the host's may be a cache that is yet to fill
 )
 
 

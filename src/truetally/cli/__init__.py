@@ -20,6 +20,7 @@ from truetally.version import __version__
 COMMANDS = {
     "demo": "train a small model on two ranks and check its figures",
     "train": "run a training recipe",
+    "run": "watch a training script that has not been changed",
     "score": "score text files: BLEU, chrF, TER, WER and CER",
     "inspect": "show what low-precision formats would do to a checkpoint",
     "show": "summarise a run",

@@ -93,11 +93,11 @@ class Watchdog:
         idle = time.monotonic() - self._since
         if idle < _ANSWER_AT * self._seconds or self._stall:
             return
-        stack = _stack(ledger.thread)
+        stack = stack_of(ledger.thread)
         if not stack or (hasattr(sys, "ps1") and not any(is_users(frame[0]) for frame in stack)):
             self._rest()  # its thread has ended, or waits at a prompt
             return
-        place = place_of(stack, _collectives())
+        place = place_of(stack, collectives())
         if rank:
             self._has_answered = True
             _ask_the_store(lambda store, me: store.set(_KEY.format(me), json.dumps(place)))
@@ -122,13 +122,13 @@ class Watchdog:
                         self._outputs.note(stall)
 
 
-def _stack(thread: threading.Thread) -> list[tuple[str, int, str]]:
+def stack_of(thread: threading.Thread) -> list[tuple[str, int, str]]:
     frame = sys._current_frames().get(thread.ident or 0) if thread.is_alive() else None
     frames = list(traceback.walk_stack(frame))[::-1] if frame else []
     return [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in frames]
 
 
-def _collectives() -> int | None:
+def collectives() -> int | None:
     if (dist := joined_distributed()) is None:
         return None
     from truetally.distributed import c10d

@@ -117,7 +117,7 @@ class Tally:
         if stall_after is not None and (outputs.exist or self.world_size > 1):
             self._watchdog = Watchdog(ledger, outputs, scopes.mark, stall_after)
         self._ending = Ending(ledger, outputs, self._watchdog)
-        _TALLIES.add(self)
+        TALLIES.add(self)
 
     @property
     def rank(self) -> int:
@@ -498,11 +498,11 @@ class Tally:
         )
 
 
-_TALLIES: "weakref.WeakSet[Tally]" = weakref.WeakSet()
+TALLIES: "weakref.WeakSet[Tally]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    for tally in _TALLIES:
+    for tally in TALLIES:
         tally._scopes.after_fork()
         tally._ledger.after_fork(tally._scopes.observations, tally._scopes.clock)
 

@@ -16,6 +16,7 @@ from truetally.analysis.checks import (
     learning,
     nonfinite,
     preferences,
+    resources,
     restarts,
     rewards,
     scaler,
@@ -40,6 +41,8 @@ CHECKS: tuple[Callable[[Curves], Iterable[Finding]], ...] = (
     scaler.find,
     speed.slowdown,
     speed.straggler,
+    resources.data_wait,
+    resources.memory_growth,
     casts.find,
     restarts.find,
     coverage.find,
@@ -51,6 +54,7 @@ LIVE_KINDS = (
     *("reward-collapse", "entropy", "kl", "length-cap", "no-spread", "likelihood-fall"),
     *("gradient-norm", "loss-scale", "slowdown", "straggler", "underflow", "overflow"),
     *KINDS,
+    *("data-wait", "memory-growth"),
 )
 
 

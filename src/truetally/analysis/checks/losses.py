@@ -17,7 +17,7 @@ def falling_losses(curves: Curves) -> list[Curve]:
     if curves.reward is not None:
         return []
     losses = curves.losses_to_judge
-    if len(losses) == 1:
+    if len(losses) == 1 and losses[0].key != "policy_loss":
         return losses
     return [loss for loss in losses if curves.roles[loss.key] is not Role.PENALTY]
 

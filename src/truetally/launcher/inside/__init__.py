@@ -1,0 +1,1 @@
+"""The launcher's part in the script's own processes. `patches.py` tells a `Rank` what happens."""

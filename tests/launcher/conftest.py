@@ -1,0 +1,1 @@
+collect_ignore = ["scripts"]  # they are run, and have no doctests
