@@ -12,8 +12,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from truetally import sinks, text
+from truetally.distributed.lockstep import lockstep
+from truetally.distributed.sampler import ExactSampler
 from truetally.errors import ExchangeError, GuardError, InputError, TallyWarning
-from truetally.recording import ExactSampler, Tally, lockstep
+from truetally.recording.tally import Tally
 from truetally.report import Best, Report
 from truetally.runlog import Run
 from truetally.states import Kind, State, Undefined, guard_hashes, guard_layers  # noqa: F401  (a log may hold their kinds)

@@ -16,7 +16,7 @@ import torch
 
 from truetally import internals
 from truetally.distributed.layout import Replicated
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 from truetally.reduce.norms import sum_of_squares
 
 

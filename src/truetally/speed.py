@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 from truetally import internals
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 from truetally.reduce.operands import operand
 from truetally.states.peaks import peak_flops
 

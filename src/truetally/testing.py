@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from truetally.distributed import wire
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 from truetally.report import Report
 from truetally.states import State, Undefined, codec
 from truetally.states.elapsed import NO_TIME

@@ -25,7 +25,7 @@ from truetally.recipes.translation.recipe import Recipe
 from truetally.recipes.translation.task import TranslationTask
 from truetally.recipes.turns import take_turn
 from truetally.recipes.vocabulary import BOS
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 from truetally.speed import count_flops
 
 ALONE = Rank(0, 1, torch.device("cpu"))

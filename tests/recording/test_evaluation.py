@@ -18,7 +18,6 @@ from sklearn import metrics
 
 import truetally as tt
 from truetally import cli
-from truetally.recording import piles
 from truetally.testing import check_laws
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
@@ -126,7 +125,7 @@ def assert_direct(report, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_batches_steps_flushes_and_restarts_give_the_direct_figures(seed, monkeypatch):
-    monkeypatch.setattr(piles, "REDUCE_AT", [1, 100, 10**6][seed // 4])
+    monkeypatch.setattr("truetally.recording.samples.REDUCE_AT", [1, 100, 10**6][seed // 4])
     assert_direct(record_a_share(seed, 0, 1), seed)
 
 

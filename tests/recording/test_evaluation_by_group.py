@@ -9,7 +9,7 @@ from scipy.stats import sem
 from sklearn import metrics
 
 import truetally as tt
-from truetally.recording import piles
+from truetally.recording import samples
 
 NAMES = np.array(["en", "de", "sw", "yo"])
 RNG = np.random.default_rng(0)
@@ -19,7 +19,7 @@ LANGUAGES, KEPT, RIGHT = RNG.integers(0, 3, 400), RNG.random(400) < 0.9, RNG.int
 
 def in_pieces(rank):
     """The first rank has nothing. Each call has its own order of names, and its own device."""
-    piles.REDUCE_AT = 500
+    samples.REDUCE_AT = 500
     tally, rng = tt.Tally(sinks=[]), np.random.default_rng(rank)
     for number, rows in enumerate(np.array_split(np.arange(400), 80)):
         if 1 + number % 2 == rank:

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 from truetally import internals
 from truetally.guarding.stack import is_users
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 
 _CLONED_AT_MOST = 1 << 16  # elements; larger tensors are shared, like the weights
 _SHARED = (

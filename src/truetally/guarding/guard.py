@@ -17,8 +17,8 @@ from truetally.guarding.optimizers import innermost, is_optimizer
 from truetally.guarding.tensors import shard
 from truetally.guarding.training import Setup, Training, say_unwatched
 from truetally.hooks import Shield, is_scripted
-from truetally.recording import Tally
 from truetally.recording.alarms import Stop, kinds_to_stop
+from truetally.recording.tally import Tally
 from truetally.report import Report
 from truetally.states.guard import STEPS, Series
 

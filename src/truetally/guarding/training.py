@@ -19,9 +19,9 @@ from truetally.guarding.optimizers import Optimizer
 from truetally.guarding.placement import Survey, Weight, named_modules
 from truetally.guarding.steps import StepHooks
 from truetally.hooks import Function, Hook, Shield, is_scripted
-from truetally.recording import Tally
 from truetally.recording.context import is_capturing
 from truetally.recording.listeners import Subscription
+from truetally.recording.tally import Tally
 from truetally.report import Report
 from truetally.states.guard import START, STEPS, UNWATCHED, Occurrence, Series, Unwatched
 

@@ -19,8 +19,8 @@ from truetally.errors import printable, warn
 from truetally.guarding.guard import check_every, check_ignore
 from truetally.integrations._code import names_tally
 from truetally.keys.names import HOST
-from truetally.recording import Tally
 from truetally.recording.alarms import kinds_to_stop
+from truetally.recording.tally import Tally
 from truetally.report import Report
 from truetally.report.report import WALL_SHARE, as_figure
 from truetally.states import Invalid, Undefined

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truetally.recording import Deferred
+from truetally.recording.deferred import Deferred
 from truetally.states import State, TensorStats
 from truetally.states.tensor_stats import HIGHEST_EXPONENT, LOWEST_EXPONENT
 
@@ -102,7 +102,7 @@ class Waiting(Deferred):
     def tensors(self) -> Sequence[Tensor]:
         return self._records
 
-    def lane(self) -> Hashable:
+    def merge_key(self) -> Hashable:
         return self._build, self._records[0].device
 
     def then(self, later: "Waiting") -> "Waiting":

@@ -13,7 +13,7 @@ from truetally.errors import InputError
 from truetally.recipes.batching import Place
 from truetally.recipes.folders import write_atomically
 from truetally.recipes.provenance import Provenance
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 
 FORMAT = 1
 FOLDER_BIT = 0x10

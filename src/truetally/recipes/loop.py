@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from truetally.distributed.sampler import ExactSampler
 from truetally.errors import InputError
 from truetally.guarding import Guard, guard
 from truetally.recipes.batching import Place, Schedule, Turn, batch_by_tokens, shuffled
@@ -20,7 +21,7 @@ from truetally.recipes.task import Task
 from truetally.recipes.turns import take_turn
 from truetally.recipes.vocabulary import Lengths
 from truetally.recipes.watching import Watch
-from truetally.recording import ExactSampler, Tally
+from truetally.recording.tally import Tally
 from truetally.report import Best, Report
 from truetally.speed import record_memory
 

@@ -15,7 +15,7 @@ from truetally.health import record_step
 from truetally.recipes.loading import Work
 from truetally.recipes.options import TrainingOptions
 from truetally.recipes.ranks import Rank
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 
 
 def learning_rate(update: int, peak: float, warmup_updates: int, decay: bool = True) -> float:

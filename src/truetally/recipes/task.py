@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from truetally.recipes.batching import Batches
 from truetally.recipes.provenance import Provenance
 from truetally.recipes.vocabulary import Ids, Lengths
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 from truetally.speed import record_batch
 
 # Arrays rather than tensors: they come from a loader's workers without shared memory, and

@@ -11,7 +11,7 @@ from truetally.recipes.loading import Work
 from truetally.recipes.optimization import Updater
 from truetally.recipes.ranks import Rank
 from truetally.recipes.task import Task
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 
 
 def take_turn(task: Task, updater: Updater, tally: Tally, work: Work, rank: Rank) -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from truetally.recipes.optimization import Updater
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 
 BETWEEN_UPDATES = 0
 

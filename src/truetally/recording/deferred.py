@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+__all__ = ["Deferred"]
+
+
 class Deferred:
     """A state-to-be, held in small tensors. `Tally.add` takes one in place of a state.
 
@@ -22,12 +25,12 @@ class Deferred:
         """Return what `settle` needs, in dtypes that NumPy has."""
         raise NotImplementedError
 
-    def lane(self) -> Hashable:
+    def merge_key(self) -> Hashable:
         """Return a key that is equal for those that `then` can merge."""
         return type(self), *((t.device, t.dtype, t.shape) for t in self.tensors())
 
     def then(self, later: Any) -> "Deferred":
-        """Merge, on the device, with a later one of the same lane."""
+        """Merge, on the device, with a later one of the same `merge_key`."""
         raise NotImplementedError
 
     def settle(self, arrays: Sequence["NDArray[Any]"]) -> State:

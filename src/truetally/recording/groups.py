@@ -80,7 +80,7 @@ class Groups:
     tables: Sequence[Array]
     earlier: tuple["Groups", ...] = ()
 
-    def lane(self) -> Hashable:
+    def merge_key(self) -> Hashable:
         """Return a key that is equal for those that `then` can merge."""
         kinds = (form._replace(groups=0) for form in self.forms)
         return self.metric, *kinds, *(table.dtype for table in self.tables)

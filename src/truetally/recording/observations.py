@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from truetally.distributed.wire import Slot
 from truetally.recording.context import refuse_capture
-from truetally.recording.piles import SEND_AT, Pile
+from truetally.recording.samples import SEND_AT, Samples
 from truetally.recording.steps import Step, counted, dropped, leftovers
 from truetally.recording.window import FOLD_AT, Reading, States, Window, reading, then
 from truetally.states import State, Steps
@@ -84,11 +84,11 @@ class Observations:
         self._waiting.append(reading)
         self._bound_waiting()
 
-    def send_large_piles(self) -> None:
+    def send_large_samples(self) -> None:
         """Start reading the samples that have piled up on a device, so that they stay few."""
         pending = self.window.pending
         items = list(pending.items())
-        if any(isinstance(item, Pile) and item.size >= SEND_AT for _, item in items):
+        if any(isinstance(item, Samples) and item.size >= SEND_AT for _, item in items):
             # All go together, or the next key to fill up would wait for this one's transfer.
             self._settle()  # that was sent for a whole pile ago, so this does not wait
             waiting = [*self._waiting, *(reading(slot, item) for (slot, _), item in items)]

@@ -15,7 +15,7 @@ from truetally.recording.deferred import Deferred
 from truetally.recording.distances import is_distance
 from truetally.recording.groups import Groups, Labels, Metric, label_names
 from truetally.recording.outputs import Outputs
-from truetally.recording.piles import Pile, can_wait, must_wait
+from truetally.recording.samples import Samples, can_wait, must_wait
 from truetally.recording.scopes import Scopes, plain_name
 from truetally.recording.window import FOLD_AT
 from truetally.reduce import arrays, cells
@@ -351,9 +351,9 @@ class Recorder:
                     observations.on_devices += 1
                 observations.device(like).record(metric, batches, labels, capturing)
         elif not paused:
-            item: State | Groups | Pile
+            item: State | Groups | Samples
             if waits or (any(batch.bins for batch in batches) and can_wait(batches, labels)):
-                item = Pile.of(metric, phase, batches, labels)
+                item = Samples.of(metric, phase, batches, labels)
             elif labels:
                 tables = [arrays.by_group(batch) for batch in batches]
                 item = Groups(metric, phase, labels, tuple(map(form_of, batches)), tables)
@@ -363,7 +363,7 @@ class Recorder:
             with observations.lock:
                 window.add(slot, item)
                 if like is not None:
-                    observations.send_large_piles()
+                    observations.send_large_samples()
 
     def _emit(self, constants: tuple[Any, ...], parts: Sequence[Any]) -> None:
         if self._emitter is None:

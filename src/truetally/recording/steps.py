@@ -12,6 +12,9 @@ from truetally.states.plain import snapshot
 from truetally.states.steps import Spans
 
 
+__all__ = ["Step"]
+
+
 class Step:
     """One optimizer step, as `with tally.step() as step` gives it."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from truetally.distributed.wire import Slot
 from truetally.recording.deferred import Deferred, unreadable
 from truetally.recording.groups import Groups
-from truetally.recording.piles import Pile
+from truetally.recording.samples import Samples
 from truetally.reduce import arrays
 from truetally.states import Kind, State
 from truetally.states.arithmetic import as_float
@@ -86,7 +86,7 @@ class Window:
 
     def __init__(self) -> None:
         self.buffers: dict[Slot, Buffer] = {}
-        self.pending: dict[tuple[Slot, Hashable], Any] = {}  # each a Deferred, Groups or a Pile
+        self.pending: dict[tuple[Slot, Hashable], Any] = {}  # each a Deferred, Groups or a Samples
         # For each scope so far, the buffer that a plain number goes to, by name.
         self.routes: dict[Hashable, dict[Hashable, Buffer]] = {}
 
@@ -94,13 +94,13 @@ class Window:
         """Return a key's buffer, made if need be. Reports list the keys in that order."""
         return self.buffers.get(slot) or self.buffers.setdefault(slot, Buffer())
 
-    def add(self, slot: Slot, item: State | Deferred | Groups | Pile) -> None:
+    def add(self, slot: Slot, item: State | Deferred | Groups | Samples) -> None:
         """Take observations that are already reduced."""
         if isinstance(item, State):
             self.buffer(slot).add(item)
             return
         self.buffer(slot)
-        lane, pending = (slot, item.lane()), self.pending
+        lane, pending = (slot, item.merge_key()), self.pending
         earlier = pending.get(lane)
         merged = item if earlier is None else earlier.then(item)
         # A signal's handler may have drained the window meanwhile, and `earlier` with it.
@@ -148,11 +148,11 @@ class Window:
         return [reading(slot, item) for (slot, _), item in self.pending.items()]
 
 
-def reading(slot: Slot, item: Deferred | Groups | Pile) -> Reading:
+def reading(slot: Slot, item: Deferred | Groups | Samples) -> Reading:
     """Return what makes states of something pending."""
     if isinstance(item, Groups):
         return Reading((), item.states)
-    if isinstance(item, Pile):
+    if isinstance(item, Samples):
         return Reading(item.tensors(), item.states)
     return Reading(item.tensors(), partial(_settle, slot, item))
 

@@ -1,4 +1,6 @@
-"""A device's cells. Their address never changes, so a CUDA graph can replay what adds to them.
+"""A *slab* is the memory that a Tally sets aside on one device, and in which its reductions add up.
+
+Its cells never change their address, so a CUDA graph can replay what adds to them.
 
 A replay runs no Python, and so cannot know the phase or the step. Every call therefore adds to the
 same *live* cells, and the host sweeps those to where they belong whenever a scope ends.

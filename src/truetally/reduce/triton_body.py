@@ -132,9 +132,9 @@ def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
 
 @triton.jit
 def _blank():
-    lane = tl.arange(0, WIDTH)
-    row = tl.where((lane >= MAXIMA) & (lane < INTEGER_MAXIMA), -INF, 0.0).to(tl.float64)
-    is_integer = (lane >= INTEGER_MAXIMA) & (lane < LAST)
+    column = tl.arange(0, WIDTH)
+    row = tl.where((column >= MAXIMA) & (column < INTEGER_MAXIMA), -INF, 0.0).to(tl.float64)
+    is_integer = (column >= INTEGER_MAXIMA) & (column < LAST)
     return tl.where(is_integer, tl.full((WIDTH,), LOWEST, tl.int64), _bits(row))
 
 
@@ -313,23 +313,23 @@ def scan(
 @triton.jit(do_not_specialize=["side_stride", "parts"])
 def merge(rows, partial, dropped, side_stride, parts, most: tl.constexpr, clear: tl.constexpr):
     """Merge one group's row in each of the `parts` of `partial` into its row of `rows`."""
-    lane, part = tl.arange(0, WIDTH), tl.arange(0, most)
+    column, part = tl.arange(0, WIDTH), tl.arange(0, most)
     target = rows + tl.program_id(0) * WIDTH
     if dropped is not None:
         target += tl.load(dropped) * side_stride
     sources = partial + (part.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * WIDTH
-    there, is_sum = part < parts, lane < CARRIES
-    tile = tl.load(sources[:, None] + lane[None, :], there[:, None], other=0.0)
+    there, is_sum = part < parts, column < CARRIES
+    tile = tl.load(sources[:, None] + column[None, :], there[:, None], other=0.0)
     carries = tl.load(
-        sources[:, None] + CARRIES + lane[None, :], there[:, None] & is_sum[None, :], other=0.0
+        sources[:, None] + CARRIES + column[None, :], there[:, None] & is_sum[None, :], other=0.0
     )
-    earlier = tl.load(target + lane)
+    earlier = tl.load(target + column)
 
     later = tl.sum(tile, 0)
     grown = earlier + later
     arrived = grown - earlier
     lost = (earlier - (grown - arrived)) + (later - arrived)
-    carried = tl.load(target + CARRIES + lane, is_sum, other=0.0) + tl.sum(carries, 0) + lost
+    carried = tl.load(target + CARRIES + column, is_sum, other=0.0) + tl.sum(carries, 0) + lost
 
     # Each row's squares are about its own mean, and that lies off the mean of them all.
     totals = tl.load(sources + TOTAL, there, other=0.0)
@@ -339,18 +339,18 @@ def merge(rows, partial, dropped, side_stride, parts, most: tl.constexpr, clear:
     gaps, gap = totals / counts - mean, total / count - mean
     between = tl.sum(tl.where(counts > 0, gaps * gaps * counts, 0.0))
     between += tl.where(count > 0, gap * gap * count, 0.0)
-    merged = tl.where(lane == SQUARES, grown + between, grown)
+    merged = tl.where(column == SQUARES, grown + between, grown)
 
     padded = tl.where(there[:, None], _bits(tile), _blank()[None, :])
-    bits = _bits(tl.where(lane < MAXIMA, merged, _larger(earlier, _largest(_floats(padded)))))
-    bits = tl.where(lane < INTEGER_MAXIMA, bits, tl.maximum(_bits(earlier), tl.max(padded, 0)))
+    bits = _bits(tl.where(column < MAXIMA, merged, _larger(earlier, _largest(_floats(padded)))))
+    bits = tl.where(column < INTEGER_MAXIMA, bits, tl.maximum(_bits(earlier), tl.max(padded, 0)))
     # Only a row that is alone has a latest value.
     lived = tl.sum(tl.load(sources + LIVE, there, other=0.0))
-    is_newer = tl.where(lane == LAST, lived, tl.sum(counts)) > 0
-    bits = tl.where(lane < LAST, bits, tl.where(is_newer, tl.sum(padded, 0), _bits(earlier)))
+    is_newer = tl.where(column == LAST, lived, tl.sum(counts)) > 0
+    bits = tl.where(column < LAST, bits, tl.where(is_newer, tl.sum(padded, 0), _bits(earlier)))
 
     tl.debug_barrier()  # every thread has read what any of them is about to overwrite
-    tl.store(target + lane, _floats(bits), is_sum | (lane >= SQUARES))
-    tl.store(target + CARRIES + lane, carried, is_sum)
+    tl.store(target + column, _floats(bits), is_sum | (column >= SQUARES))
+    tl.store(target + CARRIES + column, carried, is_sum)
     if clear:
-        tl.store(partial + tl.program_id(0) * WIDTH + lane, _floats(_blank()))
+        tl.store(partial + tl.program_id(0) * WIDTH + column, _floats(_blank()))

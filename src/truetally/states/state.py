@@ -3,12 +3,9 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from typing_extensions import Self, dataclass_transform
-
-if TYPE_CHECKING:
-    from truetally.states.elapsed import Elapsed
 
 Readings = dict[str, float]
 
@@ -83,8 +80,8 @@ class State:
         """Return the readings. `"value"` appears in a report under the metric's own name."""
         raise NotImplementedError(f"{type(self).__name__} must define read()")
 
-    def read_timed(self, elapsed: "Elapsed") -> Readings:
-        """Return further readings that need the window's clock."""
+    def read_timed(self, elapsed: Any) -> Readings:
+        """Return further readings that need the window's clock, which is an `Elapsed`."""
         return {}
 
     def merge(self, other: Self) -> Self:

@@ -82,23 +82,23 @@ class Total:
             if len(self._numbers) >= FOLD_AT:
                 self._fold_numbers()
             return
-        lane = getattr(term, "device", None), term.dtype
+        sort = getattr(term, "device", None), term.dtype
         if term.ndim:
             self._shape = np.broadcast_shapes(self._shape, shape_of(term))
-            self._add_array(lane, term)
+            self._add_array(sort, term)
             return
-        waiting = self._scalars.setdefault(lane, [])
+        waiting = self._scalars.setdefault(sort, [])
         waiting.append(term)
         if len(waiting) >= FOLD_AT:
-            self._fold_scalars(lane)
+            self._fold_scalars(sort)
 
     def read(self) -> Any:
         """Return a builtin number, or for arrays a NumPy array or CPU tensor, as was added."""
         if self._numbers:
             self._fold_numbers()
         total: Any = self._state.read()["value"]
-        for lane in list(self._scalars):
-            self._fold_scalars(lane)
+        for sort in list(self._scalars):
+            self._fold_scalars(sort)
         if not self._arrays:
             return total
         for part, carry in self._arrays.values():
@@ -114,11 +114,11 @@ class Total:
         del self._numbers[: len(numbers)]
         self._state += Sum.of(numbers)
 
-    def _fold_scalars(self, lane: Hashable) -> None:
-        self._add_array(lane, sys.modules["torch"].stack(self._scalars.pop(lane)).sum())
+    def _fold_scalars(self, sort: Hashable) -> None:
+        self._add_array(sort, sys.modules["torch"].stack(self._scalars.pop(sort)).sum())
 
-    def _add_array(self, lane: Hashable, term: Any) -> None:
-        earlier, carry = self._arrays.get(lane, (0, 0))
+    def _add_array(self, sort: Hashable, term: Any) -> None:
+        earlier, carry = self._arrays.get(sort, (0, 0))
         with np.errstate(all="ignore"):
             rough, lost = two_sum(earlier, term)
-            self._arrays[lane] = rough, carry + lost
+            self._arrays[sort] = rough, carry + lost

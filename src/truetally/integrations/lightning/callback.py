@@ -20,9 +20,9 @@ from truetally.integrations.lightning.packages import Callback
 from truetally.integrations.lightning.rotation import Spared
 from truetally.integrations.lightning.shield import Shield, shielded
 from truetally.integrations.lightning.staging import StagingTally
-from truetally.recording import Tally
 from truetally.recording.alarms import Stop, kinds_to_stop
 from truetally.recording.exits import fault_in
+from truetally.recording.tally import Tally
 from truetally.report import Report
 
 if TYPE_CHECKING:
@@ -326,7 +326,7 @@ class TallyCallback(Callback):
         return {key: vars(self)[key] for key in _OPTIONS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_guard_options": None, "_rerun": True, "_tally_options": {}} | state)
+        vars(self).update(state)
         self._detach()
 
     @property

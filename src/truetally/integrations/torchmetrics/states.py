@@ -82,7 +82,7 @@ class Pending(Deferred):
     def tensors(self) -> Sequence[Tensor]:
         return [tensor for _, sums in self.runs for part in sums for tensor in part.values()]
 
-    def lane(self) -> Hashable:
+    def merge_key(self) -> Hashable:
         named = (item for _, sums in self.runs[:1] for part in sums for item in part.items())
         return self.metric, *((name, t.device, t.dtype, t.shape) for name, t in named)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from truetally.integrations.transformers import internals
 from truetally.integrations.transformers.scalars import count_true
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 from truetally.speed import token_mask
 from truetally.states.elementwise import IGNORED
 

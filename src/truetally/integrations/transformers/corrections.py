@@ -8,7 +8,7 @@ from truetally.integrations._hosted import HostedTally
 from truetally.integrations.transformers import internals, logs, trl_names
 from truetally.integrations.transformers.logs import Logs
 from truetally.integrations.transformers.shield import Shield
-from truetally.integrations.transformers.steps import Steps
+from truetally.integrations.transformers.steps import StepHooks
 from truetally.integrations.transformers.trl_figures import lists_of
 
 _DIFFERENT, _ROUNDING = 1e-4, 1e-6  # the relative and the absolute gap that is worth a line
@@ -27,7 +27,7 @@ class Corrections:
         self,
         trainer: Any,
         tally: HostedTally,
-        steps: Steps,
+        steps: StepHooks,
         shield: Shield,
         whole_run: Callable[[], Logs],
     ) -> None:

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from truetally.integrations.transformers.batches import Padding, real_part
 from truetally.integrations.transformers.scalars import Number, kept
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 from truetally.states import ExpertLoad
 
 _COEFFICIENTS = "router_aux_loss_coef", "aux_loss_coef", "router_aux_loss_factor"

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from truetally import text
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 from truetally.states import State
 from truetally.states.elementwise import IGNORED
 

@@ -15,7 +15,7 @@ from truetally.integrations.transformers.corrections import Corrections
 from truetally.integrations.transformers.logs import Logs
 from truetally.integrations.transformers.rotation import Spared
 from truetally.integrations.transformers.shield import Shield
-from truetally.integrations.transformers.steps import Step, Steps
+from truetally.integrations.transformers.steps import Step, StepHooks
 from truetally.recording.exits import fault_in
 from truetally.report import Report
 from truetally.states import Undefined
@@ -33,7 +33,7 @@ class Observer:
         self,
         trainer: Any,
         tally: HostedTally,
-        steps: Steps,
+        steps: StepHooks,
         shield: Shield,
         guard: dict[str, Any] | None,
     ) -> None:

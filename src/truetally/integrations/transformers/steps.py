@@ -39,7 +39,7 @@ _OF_BATCHES = "loss", "aux_loss", "experts", "tokens", "padded_tokens"
 _OUR_KEYS = {"guard", *_OF_BATCHES, logs.UNSPLIT, logs.UNWEIGHED, logs.FAULTS}
 
 
-class Steps:
+class StepHooks:
     """The three methods that take the trainer's own give what it would have given."""
 
     def __init__(

@@ -14,9 +14,9 @@ from truetally.integrations.transformers.objectives import Inputs
 from truetally.integrations.transformers.observer import Observer
 from truetally.integrations.transformers.scalars import Number
 from truetally.integrations.transformers.shield import Shield
-from truetally.integrations.transformers.steps import Step, Steps
-from truetally.recording import Tally
+from truetally.integrations.transformers.steps import Step, StepHooks
 from truetally.recording.alarms import Stop
+from truetally.recording.tally import Tally
 from truetally.states import Undefined
 
 if TYPE_CHECKING:
@@ -191,7 +191,7 @@ def _observe(
     tally, shield = HostedTally(trainer.args.output_dir, **own), Shield()
     tally.close_with(trainer)
     losses = Losses(trainer, tally, loss_weight, loss_uses_num_items)
-    steps = Steps(trainer, tally, shield, losses, scorers)
+    steps = StepHooks(trainer, tally, shield, losses, scorers)
     trainer._truetally = Observer(trainer, tally, steps, shield, options)
     shield.hook(steps.start)()
     # On the instance, since subclasses replace these three without calling `super()`.

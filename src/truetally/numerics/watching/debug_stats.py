@@ -25,14 +25,14 @@ _OF_CASTS = ("underflows%", "overflows%", "scale_inv_min", "scale_inv_max", "mse
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepSchedule:
     """Every `freq`-th step within any of the spans, whose bounds are inclusive."""
 
     freq: int
     spans: tuple[tuple[int, float], ...]
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Steps":
+    def of(cls, options: Mapping[str, Any]) -> "StepSchedule":
         """Read the schedule of a feature."""
         spans = options.get("start_end_list") or [
             [options.get("start_step"), options.get("end_step")]
@@ -61,7 +61,7 @@ class Request:
 
     name: str
     tensor: str
-    steps: Steps
+    steps: StepSchedule
     target: Target | None = None
     columnwise: bool = False
 
@@ -70,7 +70,7 @@ def requests(
     feature: str, tensor: str, options: Mapping[str, Any], recipe: str | Target | None
 ) -> list[Request]:
     """Read a logging feature's `stats`. `recipe` is for those that name none."""
-    stats, steps = options.get("stats"), Steps.of(options)
+    stats, steps = options.get("stats"), StepSchedule.of(options)
     if not stats or not isinstance(stats, list):
         raise InputError(f"stats must list what to log for {tensor}, as in `stats: [max]`")
     if feature == "LogTensorStats":
@@ -91,9 +91,9 @@ def requests(
 
 def probes(wanted: list[Request]) -> list[Probe]:
     """Return one layer's probes. Statistics that can be read from one pass share it."""
-    schedules: dict[Request, list[Steps]] = {}
+    schedules: dict[Request, list[StepSchedule]] = {}
     for request in wanted:  # a statistic that two sections ask for counts once a step
-        schedules.setdefault(replace(request, steps=Steps(1, ())), []).append(request.steps)
+        schedules.setdefault(replace(request, steps=StepSchedule(1, ())), []).append(request.steps)
     passes: dict[tuple[str, _Any, Target | None, bool], list[str]] = {}
     for request, steps in schedules.items():
         key = request.tensor, _Any(tuple(steps)), request.target, request.columnwise
@@ -108,13 +108,13 @@ def probes(wanted: list[Request]) -> list[Probe]:
 
 @dataclass(frozen=True)
 class _Any:
-    schedules: tuple[Steps, ...]
+    schedules: tuple[StepSchedule, ...]
 
     def __call__(self, step: int) -> bool:
         return any(schedule(step) for schedule in self.schedules)
 
 
-def _of_values(stat: Any, tensor: str, steps: Steps) -> list[Request]:
+def _of_values(stat: Any, tensor: str, steps: StepSchedule) -> list[Request]:
     options: Any = {}
     if isinstance(stat, dict) and list(stat) == [_BLOCKWISE]:
         stat, options = _BLOCKWISE, stat[_BLOCKWISE] or {}

@@ -11,7 +11,7 @@ from torch import Tensor
 from truetally.errors import warn
 from truetally.numerics import pieces, records
 from truetally.numerics.targets import BACKWARD
-from truetally.recording import Deferred
+from truetally.recording.deferred import Deferred
 from truetally.reduce.transfer import upload
 from truetally.states import FirstNonFinite
 
@@ -85,7 +85,7 @@ class _Suspects(Deferred):
     def tensors(self) -> Sequence[Tensor]:
         return [pair for _, pair in self._later] + ([] if self._folded is None else [self._folded])
 
-    def lane(self) -> Hashable:
+    def merge_key(self) -> Hashable:
         return self._found, self._later[0][1].device if self._later else self.tensors()[0].device
 
     def then(self, later: "_Suspects") -> "_Suspects":

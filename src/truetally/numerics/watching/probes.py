@@ -12,7 +12,7 @@ from truetally.numerics.casts import GIVEN, Cast, plan
 from truetally.numerics.measurement import REFERENCE_SHARE, scan
 from truetally.numerics.targets import DelayedScaling, Target
 from truetally.numerics.torchao import Float8Cast
-from truetally.recording import Deferred
+from truetally.recording.deferred import Deferred
 from truetally.states import State, TensorStats
 from truetally.states.tensor_stats import NamedStats
 

@@ -30,8 +30,8 @@ from truetally.numerics.watching.nonfinite import Sentinel, witness
 from truetally.numerics.watching.probes import Probe, Schedule, View
 from truetally.numerics.watching.products import Products
 from truetally.numerics.watching.taps import TENSORS, CompilerAlert, Tap
-from truetally.recording import Tally
 from truetally.recording.context import is_capturing
+from truetally.recording.tally import Tally
 from truetally.states import FirstNonFinite
 
 Targets = str | Target | Iterable[str | Target] | None

@@ -12,7 +12,7 @@ from truetally.recipes.ranks import Rank
 from truetally.recipes.task import Batch, Loss
 from truetally.recipes.transformer import Encoder, to_device
 from truetally.recipes.vocabulary import PAD
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 
 
 class MaskedModel(nn.Module):

@@ -18,7 +18,7 @@ from truetally.recipes.translation.presplit import restorer
 from truetally.recipes.translation.recipe import BEST_KEYS, HYPOTHESES_FILE, REFERENCES_FILE, Recipe
 from truetally.recipes.translation.search import beam_search
 from truetally.recipes.vocabulary import PAD, pad
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 from truetally.text import bleu
 
 SAMPLES = 3

@@ -68,7 +68,7 @@ class Copies(Deferred):
     parts: tuple["Call | Copies", ...]
     size: int
 
-    def lane(self) -> Hashable:
+    def merge_key(self) -> Hashable:
         return Copies
 
     def tensors(self) -> list[Any]:

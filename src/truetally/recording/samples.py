@@ -33,12 +33,12 @@ _PARTS = 4
 
 
 def must_wait(batches: Sequence[Batch]) -> bool:
-    """Tell whether only a pile can take these batches."""
+    """Tell whether only `Samples` can take these batches."""
     return any(b.keys is not None or (b.by is not None and b.reductions != SUMS) for b in batches)
 
 
 def can_wait(batches: Sequence[Batch], labels: Labels) -> bool:
-    """Tell whether a pile can hold these batches. Its groups are the call's, and not a kind's."""
+    """Tell whether `Samples` can hold these batches. Their groups are the call's, not a kind's."""
     return not any(
         (b.by is not None and not labels) or is_weighted(b) or b.reductions & LATEST
         for b in batches
@@ -46,7 +46,7 @@ def can_wait(batches: Sequence[Batch], labels: Labels) -> bool:
 
 
 @dataclass(frozen=True)
-class Pile:
+class Samples:
     """Copies of the batches of one metric's calls, and the states of those before them."""
 
     metric: Metric
@@ -59,7 +59,7 @@ class Pile:
     reduced: Mapping[Slot, State]
 
     @classmethod
-    def of(cls, metric: Metric, phase: str, batches: Sequence[Batch], labels: Labels) -> "Pile":
+    def of(cls, metric: Metric, phase: str, batches: Sequence[Batch], labels: Labels) -> "Samples":
         """Copy checked batches, or raise for the misuse that the host can see in them."""
         columns = [column for batch in batches for column in _copies(batch)]
         bare = [
@@ -72,7 +72,7 @@ class Pile:
         size = sum(column.nbytes for column in columns if column is not None)
         return cls(metric, phase, bare, layout, labels, (columns,), size, {})._bounded()
 
-    def lane(self) -> Hashable:
+    def merge_key(self) -> Hashable:
         """Return a key that is equal for those that `then` can merge."""
         return self.metric, self.layout
 
@@ -80,7 +80,7 @@ class Pile:
         """Return what `states` needs the host's copies of."""
         return [column for chunk in self.chunks for column in chunk if is_tensor(column)]
 
-    def then(self, later: "Pile") -> "Pile":
+    def then(self, later: "Samples") -> "Samples":
         """Merge with later calls, whose labels may be others."""
         labels, added = self.labels, later.chunks
         if later.labels != labels:
@@ -91,7 +91,7 @@ class Pile:
         chunks = chunks if len(chunks) < JOIN_AT else (_joined(chunks),)
         reduced = _merged(self.reduced, later.reduced) if later.reduced else self.reduced
         kind = self.metric, self.phase, self.batches, self.layout
-        return Pile(*kind, labels, chunks, size, reduced)._bounded()
+        return Samples(*kind, labels, chunks, size, reduced)._bounded()
 
     def states(self, copies: Sequence[Any]) -> list[tuple[Slot, State]]:
         """Return the state of the whole, and of each label."""
@@ -121,7 +121,7 @@ class Pile:
         for group in zip(*groups, strict=True):
             yield self.metric.state(self.phase, map(arrays.reduce, group))
 
-    def _bounded(self) -> "Pile":
+    def _bounded(self) -> "Samples":
         if self.size < REDUCE_AT or self.tensors():
             return self
         return replace(self, chunks=(), size=0, reduced=dict(self.states(())))
