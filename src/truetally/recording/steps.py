@@ -11,7 +11,6 @@ from truetally.states.invalid import spoiled_by
 from truetally.states.plain import snapshot
 from truetally.states.steps import Spans
 
-
 __all__ = ["Step"]
 
 

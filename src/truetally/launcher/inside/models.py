@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 
 if TYPE_CHECKING:
     from truetally.guarding.guard import Guard

@@ -9,7 +9,7 @@ from torch import Tensor
 from truetally.keys import Role, guess
 from truetally.keys.names import HOST
 from truetally.launcher.inside.losses import Call
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 from truetally.runlog.record import Record
 
 _NOT_COPIED = Role.LEARNING_RATE, Role.COUNTER

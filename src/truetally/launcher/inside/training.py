@@ -19,7 +19,7 @@ from truetally import internals
 from truetally.keys import Role, names
 from truetally.launcher import spool
 from truetally.launcher.inside.losses import Call, Number, Term, held, weights_of
-from truetally.recording import Tally
+from truetally.recording.tally import Tally
 
 # Autograd names a node for its operator. These only scale, pick and add up what they are given.
 _LINEAR = re.compile(
