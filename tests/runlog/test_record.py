@@ -137,13 +137,17 @@ def test_a_program_records_its_origin_and_no_secret(tmp_path, monkeypatch):
         assert SECRET not in text and SECRET[::-1] not in text
 
 
-def test_show_leads_with_the_record_and_the_time_left(tmp_path, capsys):
+def test_show_leads_with_the_record_and_the_time_left(tmp_path, capsys, monkeypatch):
     tally = train(tmp_path, close=False, config={"lr": 0.5, "note": "a\x1b[2J"}, total_steps=42)
     assert main(["show", str(tmp_path)]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[1] == "  ending   running; step 12 of 42, about 3 min left"
     assert "  settings lr=0.5, note=a\\x1b[2J" in lines
     assert lines[-1].startswith("No problems found so far")
+    later = time.time() + 3 * 3600
+    monkeypatch.setattr("time.time", lambda: later)
+    main(["show", str(tmp_path)])
+    assert "No alarms, but nothing has been logged for 3 h" in capsys.readouterr().out
     tally.close()
 
 
@@ -188,3 +192,8 @@ def test_a_log_from_before_endings_is_not_called_dead():
     run = tt.read(log)
     assert (run.ending, run.config, run.origin, set(run.times)) == ("unknown", {}, {}, {None})
     assert "died" not in [finding.kind for finding in check(run)]
+
+
+def test_a_key_that_is_a_plain_word_is_hidden_only_where_it_is_named():
+    record = Record({"metric": "loss"}, command=["a.py", "--sort-key", "loss", "--token", "hunter"])
+    assert (record.config, record.hide("loss hunter")) == ({"metric": "loss"}, "loss ***")

@@ -17,7 +17,7 @@ from truetally.keys import Role
 _FEWEST_WINDOWS, _FEWEST_STEPS = 3, 50
 # A modest spike is a hard batch if its like follows within so many windows. A tall one is not.
 _UNTIL_ITS_LIKE, _TALL = 60, 2.5
-_SLOW, _PART_OF_THE_PLAN = 3000, 4  # steps, or a fraction of the plan, that a slow start may take
+_SLOW_START = 2000  # steps
 
 # Values since the loss turned. Where windows are long, fewer will do.
 _LASTING, _LASTING_EXPLOSION = 20, 8
@@ -54,8 +54,7 @@ def patience(finding: Finding, curves: Curves) -> tuple[int, int]:
         is_tall = at > _LASTING and loss.values[at : at + _LEVEL].max() > _TALL * abs(level)
         return _FEWEST_WINDOWS if is_tall else _UNTIL_ITS_LIKE, 0
     if finding.kind == "stuck":
-        plan = curves.run.planned_steps
-        return _FEWEST_WINDOWS, max(age, min(plan // _PART_OF_THE_PLAN, _SLOW) if plan else _SLOW)
+        return _FEWEST_WINDOWS, max(age, _SLOW_START)
     return _FEWEST_WINDOWS, max(age, _FEWEST_STEPS * (finding.kind != "nonfinite"))
 
 

@@ -74,7 +74,6 @@ class Watch:
 
     def __init__(self, judge: guard.Judge | None = None) -> None:
         self.judge = judge or guard.Judge()
-        self.planned_steps: int | None = None
         self._recent = Recent()
         self._roles, self._signs = self._recent.roles, dict[str, int]()
         self._levels: defaultdict[str, _Level] = defaultdict(_Level)
@@ -133,7 +132,6 @@ class Watch:
 
     def _run_rules(self, step: int) -> list[Finding]:
         curves = self._recent.curves()
-        curves.run.planned_steps = self.planned_steps
         self._judged, self._seconds = self._window, 0.0
         self._due_window, self._due_step = self._window + _EVERY_WINDOWS, math.inf
         earlier, self._showing, brought = self._showing, {}, []

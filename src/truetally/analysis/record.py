@@ -1,7 +1,10 @@
 """A run's record in words, with which `show` and the page lead."""
 
+import time
+
 from truetally.analysis.finding import counted, duration, time_of_day
 from truetally.runlog import Run
+from truetally.runlog.launches import longest_silence
 
 _PACE_WINDOWS = 50  # the latest, from which the time left is reckoned
 _ENDINGS = {"killed": "killed, unless this is a copy of a log that went on"}
@@ -42,6 +45,14 @@ def seconds_left(run: Run) -> float | None:
     return max(0, run.planned_steps - latest[-1].step) * seconds / steps
 
 
+def silence(run: Run) -> str | None:
+    """Return for how long a live run has logged nothing, if that is longer than it should be."""
+    if run.ending != "running" or not len(run) or run.times[-1] is None:
+        return None
+    seconds = time.time() - run.times[-1]
+    return duration(seconds) if seconds > longest_silence(max(r.seconds for r in run)) else None
+
+
 def _ending(run: Run) -> str | None:
     if run.ending == "unknown":
         return None
@@ -50,6 +61,8 @@ def _ending(run: Run) -> str | None:
         text += f"; {run.source.step_unit} {run[-1].step:,} of {run.planned_steps:,}"
     if run.ending == "running" and any(f.kind == "stalled" and f.is_alarm for f in run.noted):
         return f"{text}, and stalled"
+    if silent := silence(run):
+        return f"{text}, and silent for {silent}"
     return text if (left := seconds_left(run)) is None else f"{text}, about {duration(left)} left"
 
 

@@ -6,6 +6,7 @@ from truetally.analysis.checks.coverage import main_curve
 from truetally.analysis.checks.learning import is_yet_to_fall
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import SEVERITIES, Finding, counted
+from truetally.analysis.record import silence
 from truetally.redaction import redacted
 
 CLEAN = "No problems found"
@@ -24,6 +25,8 @@ def verdict(curves: Curves, findings: Sequence[Finding]) -> str:
         return "No alarms, but it failed after training"
     if curves.run.ending == "interrupted":
         return "No alarms, but it was interrupted"
+    if silent := silence(curves.run):
+        return f"No alarms, but nothing has been logged for {silent}"
     if "unjudged" in kinds:
         return "No alarms, but no loss that should fall was judged"
     if len(leading.finite) < _FEWEST_VALUES:

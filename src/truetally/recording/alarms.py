@@ -41,7 +41,6 @@ class Alarms:
 
     def take(self, report: Report, speaks: bool) -> None:
         """Judge a window. Only the rank that `speaks` tells of what it brings."""
-        self.watch.planned_steps = self._outputs.record.planned_steps
         try:
             brought = self.watch.take(report)
         except Exception as error:

@@ -5,7 +5,9 @@ Tally its sinks.
 """
 
 import atexit
+import functools
 import itertools
+import os
 import sys
 import weakref
 
@@ -40,9 +42,7 @@ class Ending:
             _EARLY[next(_NUMBERS)] = self
             courier.before_closing_at_exit(_end_early)
         if is_child:
-            from multiprocessing.util import Finalize
-
-            Finalize(self, _end_a_child, exitpriority=0)
+            _follow_the_child(os.getpid())
 
     def close(self) -> None:
         """Write the ending, and watch no more."""
@@ -93,9 +93,15 @@ class Ending:
         deaths.tell(failure, outputs, log.branch if log else ledger.flushed, is_first=rank == 0)
 
 
-def _end_a_child() -> None:
-    if sys.exc_info()[1] is not None:
-        _end_early(is_caller=True)
+@functools.cache
+def _follow_the_child(process: int) -> None:
+    from multiprocessing.util import Finalize
+
+    def end() -> None:
+        if sys.exc_info()[1] is not None:
+            _end_early(is_caller=True)
+
+    Finalize(None, end, exitpriority=0)
 
 
 def _end_early(*, is_caller: bool = False) -> None:

@@ -13,8 +13,6 @@ from truetally.report.finding import SEVERITIES, Finding
 from truetally.runlog import lock
 from truetally.runlog.run import Cause, Ending, Failure
 
-# A process on another machine counts as gone after this many seconds without a line, and this many
-# times its longest window.
 _SILENT_SECONDS, _SILENT_WINDOWS = 600, 3
 _CLOCK_DRIFT = 30  # seconds; the system derives a process's start from the time of its boot
 
@@ -26,6 +24,11 @@ def this_process() -> dict[str, Any]:
     except (psutil.Error, OSError):  # a container may hide its processes
         return {}
     return {"host": platform.node(), "pid": os.getpid(), "started": started}
+
+
+def longest_silence(longest_window: float) -> float:
+    """Return the seconds for which a run that is going may write nothing."""
+    return max(_SILENT_SECONDS, _SILENT_WINDOWS * longest_window)
 
 
 @dataclass
@@ -78,9 +81,8 @@ class Launch:
         is_here = self.process.get("host") == platform.node()
         if (is_here and _is_alive(self.process)) or (is_latest and lock.is_held(log.parent)):
             return "running"
-        patience = max(_SILENT_SECONDS, _SILENT_WINDOWS * self.longest_window)
-        is_fresh = is_latest and not is_here and time.time() - self.latest < patience
-        return "running" if is_fresh else "killed"
+        is_fresh = time.time() - self.latest < longest_silence(self.longest_window)
+        return "running" if is_fresh and is_latest and not is_here else "killed"
 
 
 def failure_in(note: dict[str, Any], line: int) -> Failure:

@@ -11,9 +11,9 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -53,7 +53,9 @@ class Record:
         self.planned_steps: int | None = None
         self.origin: dict[str, Any] = {"world_size": 1}  # overrides what this process knows
         self._command = list(sys.orig_argv if command is None else command)
-        self._folder = _folder_of_the_program() if command is None else os.getcwd()
+        self._folder = _folder_of_the_program() if command is None else "."
+        with suppress(OSError):  # the working folder may be gone
+            self._folder = os.path.abspath(self._folder)
         self._hide_flags()
         self.update(config, total_steps)
 
@@ -76,16 +78,19 @@ class Record:
         seeds = (value for key, value in self.config.items() if key.rpartition(".")[2] == "seed")
         modules = {name: sys.modules.get(name) for name in _LIBRARIES}
         versions = {name: getattr(module, "__version__", None) for name, module in modules.items()}
-        on_gpu = torch is not None and torch.cuda.is_initialized()
+        seed, device = None, "cpu"
+        with suppress(AttributeError, RuntimeError):  # there is no torch, or its device has failed
+            seed = torch.initial_seed()
+            device = torch.cuda.get_device_name() if torch.cuda.is_initialized() else device
         commit, dirty = git_state(self._folder)
         origin = {
             "command": shlex.join(map(self.hide, self._command)),
             "commit": commit,
             "dirty": dirty,
-            "seed": next(seeds, torch and torch.initial_seed()),
+            "seed": next(seeds, seed),
             "versions": {"python": platform.python_version(), "truetally": __version__}
             | {name: str(version) for name, version in versions.items() if version},
-            "device": torch.cuda.get_device_name() if on_gpu else "cpu",
+            "device": device,
             "host": platform.node(),
         }
         plan = {"planned_steps": self.planned_steps}
@@ -103,10 +108,10 @@ class Record:
                 name, value = match.groups() if (match := _ASSIGNMENT.fullmatch(word)) else ("", "")
                 is_flag = before.startswith("-") and "=" not in before and not word.startswith("--")
                 if is_flag and is_secret(before, word):
-                    self.secrets.add(word)
+                    self.secrets |= _to_hide_elsewhere(before, word)
                     yield HIDDEN
                 elif name and (is_secret(name, value) or re.fullmatch(r"[A-Z][A-Z\d_]+", name)):
-                    self.secrets |= {value} if is_secret(name, value) else set()
+                    self.secrets |= _to_hide_elsewhere(name, value)
                     yield f"{name}={HIDDEN}"
                 else:
                     yield " ".join(hidden(word.split(" "))) if " " in word else word
@@ -124,13 +129,15 @@ def flat(config: Any, secrets: set[str] | None = None) -> dict[str, Any]:
     known = set(secret_variables()) if secrets is None else secrets
     leaves = dict(zip(range(_MOST_SETTINGS), _leaves("", config, 0), strict=False)).values()
     hidden = {key for key, value in leaves if is_secret(key, value)}
-    known |= {value for key, value in leaves if key in hidden and _may_recur(value)}
+    known.update(*(_to_hide_elsewhere(key, value) for key, value in leaves if key in hidden))
     return {key: HIDDEN if key in hidden else _plain(value, known) for key, value in leaves}
 
 
-def _may_recur(value: object) -> bool:
-    """A plain word, as in `sort_key="length"`, may stand elsewhere by chance."""
-    return isinstance(value, str) and not re.fullmatch(r"[a-z_/.]{0,15}", value)
+def _to_hide_elsewhere(name: str, value: object) -> set[str]:
+    """A key that is a plain word, as in `sort_key="length"`, stands in other places by chance."""
+    if not (isinstance(value, str) and is_secret(name, value)):
+        return set()
+    return set() if name.endswith("key") and re.fullmatch(r"[a-z_/.]{0,15}", value) else {value}
 
 
 def _parts(value: Any) -> Mapping[Any, Any] | None:
@@ -195,10 +202,8 @@ def _plain(value: Any, secrets: set[str], depth: int = 0) -> Any:
 def _folder_of_the_program() -> str:
     """An installed command has its settings and data in the working folder instead."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    is_own = script and not os.path.abspath(script).startswith(
-        (sys.prefix + os.sep, sys.base_prefix + os.sep)
-    )
-    return str(Path(script).absolute().parent) if script and is_own else os.getcwd()
+    is_own = script and not script.startswith((sys.prefix + os.sep, sys.base_prefix + os.sep))
+    return os.path.dirname(script) if script and is_own else "."
 
 
 @cache

@@ -36,7 +36,7 @@ def planned_steps(trainer: "Trainer") -> int | None:
 
 def follow_logging(trainer: "Trainer", take: Any) -> After | None:
     """Call `take(metrics)` with what a logger is given, or would be if there were one."""
-    holder = trainer.loggers[0] if trainer.loggers else internals.logger_connector(trainer)
+    holder, *_ = *trainer.loggers, internals.logger_connector(trainer)
     if holder is None:
         return None
     return After(holder, "log_metrics", lambda metrics, *_, **__: take(metrics))

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +52,18 @@ def as_logs(chosen: dict[str, float], prefix: str = "") -> dict[str, float]:
 
 def settings(trainer: Any) -> dict[str, Any]:
     """Return the training arguments, and under their names the model's and its adapters'."""
-    model = trainer.model
+    model, arguments = trainer.model, trainer.args
     config: Any = getattr(model, "config", None)
-    own = config.to_diff_dict() if hasattr(config, "to_diff_dict") else {}
-    own = {key: value for key, value in own.items() if key not in _LABELS}
-    own["name"] = getattr(config, "name_or_path", "") or type(model).__name__
-    return {**trainer.args.to_dict(), "model": own, "peft": getattr(model, "peft_config", {})}
+    own = {"name": getattr(config, "name_or_path", "") or type(model).__name__}
+    # A config of the user's own may lack these, or fail in them, and the record can do without.
+    with suppress(Exception):
+        own |= {key: value for key, value in config.to_diff_dict().items() if key not in _LABELS}
+    given = {
+        field.name: getattr(arguments, field.name, None)
+        for field in fields(arguments)
+        if field.init
+    }
+    return given | {"model": own, "peft": getattr(model, "peft_config", {})}
 
 
 def save(tally: HostedTally, phases: set[str], checkpoint: Path) -> None:

@@ -48,7 +48,7 @@ class Observer:
         self._next_logs: Logs | None = None
         self._evaluating = self._has_trained = self._owes_summary = self._owes_log = False
         self._owes_record = False
-        shield.hook(lambda: tally.describe(logs.settings(trainer)))()
+        tally.describe(logs.settings(trainer))
 
     def train(self, train: Step, *args: Any, **kwargs: Any) -> Any:
         try:
