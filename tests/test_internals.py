@@ -43,7 +43,6 @@ ELSEWHERE = (
     "process_group",
     "parameters_to_ignore",
     "_st_info",
-    "_input_metadata",
 )
 
 
@@ -74,7 +73,7 @@ def everything():
     with tt.numerics.watch(model, tally, tensors=tensors, scaler=scaler, every=2) as watcher:
         for step, x in enumerate(DataLoader(torch.randn(8, 3, 4), batch_size=2)):
             optimizer.zero_grad()
-            scaler.scale(model(x).square().mean()).backward()
+            scaler.scale(F.mse_loss(model(x), x[..., :2])).backward()
             if step == 1:
                 model.up.weight.grad[0, 0] = torch.inf
             scaler.step(optimizer)

@@ -90,6 +90,17 @@ class OwnExperts(Training):
         return super().parallelize(model)
 
 
+class ShardedByHand(Training):
+    """A classifier that is sharded by hand, beside a backbone under DDP"""
+
+    def parallelize(self, model):
+        torch.manual_seed(self.rank)
+        model.head = nn.Linear(WIDTH, WORDS)
+        model.embedding = DistributedDataParallel(model.embedding)
+        model.block = DistributedDataParallel(model.block)
+        return model
+
+
 class FromZeroToZero(Training):
     """bf16 weights, with a rate that starts and ends at 0"""
 
@@ -336,7 +347,7 @@ ON_TWO_RANKS = [
     *((run, {}) for run in (Lora, Tied, SparseRows, RareHead, OwnExperts, FromZeroToZero)),
     *((run, {}) for run in (CosineRestarts, Resumed, Accumulated, MasterCopy, Kahan)),
     *((run, {}) for run in (StochasticRounding, TwoOptimizers, Adversarial, Validated)),
-    *((run, {}) for run in (OwnReplicas, Closure)),
+    *((run, {}) for run in (OwnReplicas, Closure, ShardedByHand)),
     *((Unshuffled, {"resumes_after": step}) for step in (10, 20, 23)),
     *((Scaled, {"fused": fused}) for fused in (False, True)),
     *((BatchNorm, {"frozen": frozen}) for frozen in (False, True)),

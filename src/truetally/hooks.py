@@ -97,6 +97,10 @@ class Shield:
             self.call(function, *args)
 
 
+def idle(*_: object) -> None:
+    """Be traced in place of a hook that a compiled graph can do without."""
+
+
 def is_scripted(module: object) -> bool:
     """Tell whether a module is TorchScript, which calls its parts without Python."""
     return isinstance(module, torch.jit.ScriptModule)

@@ -1,10 +1,15 @@
 """The guard on CUDA: no sync in a step, and the same weights and findings."""
 
+import sys
+
 import pytest
 import torch
 from devices import never_waiting
 
-from scorecard.guard import faults, healthy
+from torch.utils.data import DataLoader
+from scorecard.guard import faults, healthy, mistakes
+from scorecard.guard.scripts import toys
+from truetally import hooks
 
 pytestmark = pytest.mark.gpu
 
@@ -42,3 +47,35 @@ def test_no_step_waits_and_only_the_planted_fault_is_found(case):
     outcome = training().run()
     assert list(outcome.alarms) == ([case.kind] if case.kind else [])
     assert outcome.weights == training(guarded=False).run().weights
+
+
+# Those two scripts have forked workers, and the CPU's loss scaler.
+@pytest.mark.parametrize("kind", sorted({*mistakes.SCRIPTS} - {"duplicate-batches", "scaled-clipping"}))
+def test_a_scripts_mistake_is_found_with_no_wait(kind, tmp_path, monkeypatch):
+    """The script may wait, as it reads its loss. The guard's hooks may not."""
+
+    def unwaiting(*args, call=hooks._eagerly):
+        with never_waiting():
+            return call(*args)
+
+    def program(watch, tally):
+        def move_and_watch(model, optimizer):
+            for layer in (model, *vars(model).get("hidden", ())):
+                layer.cuda()
+            watch(model, optimizer)
+
+        mistakes.script(kind)(move_and_watch, tally)
+
+    def on_cuda(make):
+        def made(*args, **kwargs):
+            batch = make(*args, **kwargs)
+            return batch.cuda() if torch.is_tensor(batch) else [part.cuda() for part in batch]
+
+        return made
+
+    monkeypatch.setattr(hooks, "_eagerly", unwaiting)
+    monkeypatch.setitem(sys.modules, "toys", toys)
+    monkeypatch.setattr(toys, "padded", on_cuda(toys.padded))
+    iterator = type(iter(DataLoader([0])))
+    monkeypatch.setattr(iterator, "_next_data", on_cuda(iterator._next_data))
+    assert mistakes.complaints(program, tmp_path, kind)[1] == []

@@ -7,7 +7,7 @@ import pytest
 from devices import needs_fsdp_on_cpu
 from ranks import on_ranks
 
-from scorecard.guard import faults, healthy, trials
+from scorecard.guard import faults, healthy, mistakes, trials
 from truetally.analysis.detectors import KINDS
 
 pytestmark = needs_fsdp_on_cpu
@@ -46,7 +46,7 @@ def test_a_healthy_run_raises_no_alarm_and_keeps_its_weights(size, case, results
 
 
 def test_every_kind_of_finding_has_a_planted_fault():
-    assert {fault.kind for fault, _ in faults.ON_TWO_RANKS} == set(KINDS)
+    assert {fault.kind for fault, _ in faults.ON_TWO_RANKS} | set(mistakes.SCRIPTS) == set(KINDS)
 
 
 @pytest.mark.parametrize(

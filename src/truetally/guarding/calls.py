@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from truetally import internals
 from truetally.analysis.detectors.detector import INSIDE, OUTPUTS
-from truetally.guarding import stack
 from truetally.guarding.loaders import Source
 from truetally.guarding.losses import Loss
 from truetally.guarding.tensors import hashes_of, is_data, is_plain, row_hashes, shard, tensors_in
@@ -59,11 +58,6 @@ class Call:
         return (
             row_hashes(shard(self.inputs[0])) if self.inputs and is_data(self.inputs[0]) else None
         )
-
-    @property
-    def line(self) -> str:
-        """Where the script made the call. It is known during the `forward` event."""
-        return stack.users_line()
 
     def release(self) -> None:
         self.inputs, self.arguments = [], None

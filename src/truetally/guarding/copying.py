@@ -16,6 +16,7 @@ import numbers
 import os
 import random
 import types
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from typing import Any
@@ -97,6 +98,8 @@ class Copier:
             thing, np.ndarray | np.random.Generator | np.random.RandomState | random.Random
         ):
             return copy.deepcopy(thing)
+        if cls is weakref.ref:  # as a recurrent layer has to its weights
+            return thing if thing() is None else cls(self(thing()))
         if isinstance(thing, functools.partial):
             return cls(self(thing.func), *self(thing.args), **self(thing.keywords))
         if inspect.ismethod(thing):

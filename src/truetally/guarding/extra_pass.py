@@ -33,6 +33,7 @@ class ExtraPass:
         self._training = training
         self.calls = [call for call in training.calls if call.arguments]
         self.call = next((call for call in self.calls if call.tokens), self.calls[0])
+        self.shared: dict[Any, Any] = {}  # for what several detectors read
         self._can_run = True
 
     def run(

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from truetally.guarding import deepspeed
-from truetally.guarding.placement import Weight
+from truetally.guarding.placement import Weight, dense_gradient
 from truetally.guarding.tensors import is_plain, shard
 from truetally.guarding.updates import Update
 from truetally.hooks import Function, Hook
@@ -64,6 +64,12 @@ class Optimizer:
         if self.keeps_gradients:
             return parameter.grad is not None
         return id(parameter) in self._arrived or id(parameter) not in self._awaited
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        """Return this rank's part of a parameter's gradient, if it is dense and reduced."""
+        if self.keeps_gradients:
+            return dense_gradient(parameter)
+        return deepspeed.gradient_fragment(self.reference(), parameter)
 
     def await_gradients(self, anew: bool) -> None:
         """Where none are kept, hook each parameter until its next gradient has arrived."""

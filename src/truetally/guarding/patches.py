@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from truetally import internals
-from truetally.hooks import Function, Hook
+from truetally.hooks import Function, Hook, idle
 
 Undo = Callable[[], None]
 
@@ -52,7 +53,7 @@ class ProcessHook:
         self._listeners = [*(ref for ref in self._listeners if ref()), weakref.ref(listener)]
         if self._undo is None:
             internals.never_compile_alone(Hook.__call__)
-            self._undo = self._install(Hook(self._tell))
+            self._undo = self._install(Hook(self._tell, idle))
         return functools.partial(self._remove, listener)
 
     def _remove(self, listener: Function) -> None:
@@ -68,4 +69,5 @@ class ProcessHook:
 
 
 BATCHES = ProcessHook(lambda hook: wrap(internals.loader_iterator(), "__next__", hook))
+SCHEDULER_STEPS = ProcessHook(lambda hook: wrap(LRScheduler, "step", hook))
 OPTIMIZER_STEPS = ProcessHook(lambda hook: register_optimizer_step_pre_hook(hook).remove)

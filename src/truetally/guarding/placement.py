@@ -99,6 +99,12 @@ class Survey:
         self.weights = list(weights.values())
         self.data_group = f"{sorted(self._sharing)} {self._ddp_group}"
 
+    def weights_of(self, layer: nn.Module | nn.Parameter, path: str) -> list[Weight]:
+        """Return the weights of a layer that is no part of the model. Each rank has its own."""
+        named = layer.named_parameters(path) if isinstance(layer, nn.Module) else [(path, layer)]
+        plain = [(name, p) for name, p in named if type(p) is nn.Parameter and is_plain(p)]
+        return [Weight(name, p, nn.Module(), f"rank {self._rank}", False) for name, p in plain]
+
     def _own_parameters(self, module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
         yield from module.named_parameters(recurse=False)
         for name, parameter in internals.hidden_parameters(module):

@@ -15,7 +15,7 @@ _ROW = 512
 _HOST_PIECE = 1 << 15
 _MOST_TENSORS = 4
 _ROW_SAMPLE = 128
-_CHANGES = 7  # from one element to the next, which short or categorical rows do not reach
+_CHANGES, _MANY_CHANGES = 7, 24  # from one element of a row to the next
 _MULTIPLIERS: dict[torch.device, Tensor] = {}
 
 
@@ -71,16 +71,20 @@ def hashes_of(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def row_hashes(batch: Tensor) -> Tensor:
-    """Hash a sample of each row's bits. A hash is odd if its row is too varied to recur by chance.
+    """Hash a sample of each row's bits. The 2 lowest bits say how unlikely it is by chance.
 
-    >>> rows = torch.arange(60).view(3, 20)
-    >>> row_hashes(rows)[1] == row_hashes(rows[1]), row_hashes(rows // 10) % 2
-    (tensor([True]), tensor([0, 0, 0]))
+    They are 0 for a short or categorical row, 2 for an image or many measurements, and else 1.
+
+    >>> rows = torch.arange(120).view(3, 40)
+    >>> row_hashes(rows)[1] == row_hashes(rows[1]), row_hashes(rows // 20) % 4, row_hashes(rows) % 4
+    (tensor([True]), tensor([0, 0, 0]), tensor([1, 1, 1]))
     """
     rows = batch[:_AT_ONCE].flatten(1) if batch.ndim > 1 else batch.reshape(1, -1)
     bits = rows.view(_INTEGERS[rows.itemsize])[:, :: rows.shape[1] // _ROW_SAMPLE | 1]
-    is_varied = (bits[:, 1:] != bits[:, :-1]).sum(1) >= _CHANGES
-    return (bits * _multipliers(bits.shape[1], bits.device)).sum(1) * 2 + is_varied
+    changes = (bits[:, 1:] != bits[:, :-1]).sum(1)
+    hashes = (bits * _multipliers(bits.shape[1], bits.device)).sum(1) * 4 + (changes >= _CHANGES)
+    are_ids = rows.dtype in (torch.int32, torch.int64)
+    return hashes if are_ids else hashes + (changes >= _MANY_CHANGES)
 
 
 def fingerprint(elements: Tensor) -> Tensor:

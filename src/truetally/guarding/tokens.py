@@ -33,6 +33,10 @@ class Tokens(NamedTuple):
     output: int
     is_implied: bool = False
 
+    def by_position(self, outputs: list[Tensor]) -> Tensor | None:
+        """Return this output of another pass, in the shape of `ids` with one more axis."""
+        return _by_position(outputs[self.output], self.ids) if self.output < len(outputs) else None
+
     def agreement(self, offset: int, axis: int = 1) -> tuple[Tensor, Tensor]:
         """Count the targets that are the token `offset` places ahead, and all that could be."""
         length = max(self.ids.shape[axis] - offset, 0)
@@ -45,18 +49,13 @@ def from_gradient(call: "Call", output: int, gradient: Tensor) -> list[Tokens]:
     """Pair an output's gradient with each input of ids that has its positions."""
     named, found = _named(call), []
     for ids in _ids(named) if type(gradient) is Tensor else ():
-        if gradient.shape[:-1] in (ids.shape, (ids.numel(),)):
-            axis = -1
-        elif gradient.ndim == 3 and gradient.shape[::2] == ids.shape:
-            axis = 1
-        else:
-            continue
-        if gradient.shape[axis] > 1 and gradient.device == ids.device:
-            lowest, classes = gradient.min(axis)
-            is_class = gradient.sum(axis).abs() <= _ROUNDING * -lowest
-            has_loss = (lowest != 0) | (gradient.amax(axis) != 0)
+        rows = _by_position(gradient, ids)
+        if rows is not None and rows.shape[-1] > 1 and rows.device == ids.device:
+            lowest, classes = rows.min(-1)
+            is_class = rows.sum(-1).abs() <= _ROUNDING * -lowest
+            has_loss = (lowest != 0) | (rows.amax(-1) != 0)
             targets = classes.where(is_class, NO_CLASS).where(has_loss, IGNORED)
-            found.append(_tokens(ids, targets.reshape(ids.shape), named, output))
+            found.append(_tokens(ids, targets, named, output))
     return found
 
 
@@ -77,6 +76,12 @@ def from_labels(call: "Call") -> list[Tokens]:
     output = next((i for i, shape in enumerate(call.shapes) if shape[:-1] == ids[0].shape), -1)
     targets = F.pad(labels[0][:, 1:], (0, 1), value=IGNORED)
     return [_tokens(ids[0], targets, named, output)._replace(is_implied=True)]
+
+
+def _by_position(logits: Tensor, ids: Tensor) -> Tensor | None:
+    if logits.shape[:-1] in (ids.shape, (ids.numel(),)):
+        return logits.reshape(*ids.shape, -1)
+    return logits.movedim(1, 2) if logits.ndim == 3 and logits.shape[::2] == ids.shape else None
 
 
 def _tokens(ids: Tensor, targets: Tensor, named: Mapping[str, Any], output: int) -> Tokens:

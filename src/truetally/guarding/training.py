@@ -12,13 +12,13 @@ from truetally import internals
 from truetally.analysis.detectors import DETECTORS
 from truetally.analysis.detectors.detector import CALLS, EVENTS, INSIDE, Detector, Entries, state
 from truetally.errors import warn
-from truetally.guarding import deferred, extra_pass, patches
+from truetally.guarding import deferred, extra_pass, patches, stack
 from truetally.guarding.calls import Call, CallHooks
 from truetally.guarding.loaders import Batch, Source, source_of
 from truetally.guarding.optimizers import Optimizer
 from truetally.guarding.placement import Survey, Weight, named_modules
 from truetally.guarding.steps import StepHooks
-from truetally.hooks import Function, Hook, Shield, is_scripted
+from truetally.hooks import Function, Hook, Shield, idle, is_scripted
 from truetally.recording.context import is_capturing
 from truetally.recording.listeners import Subscription
 from truetally.recording.tally import Tally
@@ -29,6 +29,7 @@ FIRST_INSPECTIONS = 3
 EARLY_STEPS = 5  # which leaves a few for a guard that comes late, or has to hook the model's parts
 
 _CALLS_AT_MOST = 256
+_WALKED_A_STEP = 4
 _UNCALLED_AT_MOST = 10  # steps, long after the model's parts have been hooked too
 
 
@@ -61,12 +62,14 @@ class Training:
         self.start = self.done = state(past, STEPS, Series).count or past.step
         self.calls: list[Call] = []  # that have trained since the last step
         self.source: Source | None = None  # of the latest batch from a DataLoader
+        self.datasets: set[int] = set()  # that have been trained on, as sources name them
         self.has_rollouts = self._has_had_extra_pass = False
         self._unwatched: set[str] = set()
         self.locate()
         self.optimizers, self.call_hooks = StepHooks(self, optimizers), CallHooks(self)
         has_loaders = internals.loader_iterator() is not None
         self._undo = [patches.BATCHES.add(self.shielded(self._batch))] if has_loaders else []
+        self._undo.append(patches.SCHEDULER_STEPS.add(self.shielded(self._scheduler_step)))
         setup.subscription.follow_losses(partial(self.emit, "recorded_loss"))
         self._shields = {d.kind: Shield(partial(self._failed, d.kind)) for d in DETECTORS}
         self._detectors = [cls(self) for cls in DETECTORS if cls.kind not in setup.ignore]
@@ -93,8 +96,18 @@ class Training:
         return self.done - self.start < EARLY_STEPS
 
     @property
+    def reads_graphs(self) -> bool:
+        """Whether the backward pass under way is one of the few whose whole graph is walked."""
+        return self.is_early and len(self.calls) < _WALKED_A_STEP
+
+    @property
     def phase(self) -> str:
         return self.setup.subscription.phase
+
+    @property
+    def line(self) -> str:
+        """Where the script stands, outside a backward pass."""
+        return stack.users_line()
 
     def step_of(self, optimizer: Optimizer) -> int:
         """Return the number of the step that an optimizer takes next, or is taking."""
@@ -138,18 +151,12 @@ class Training:
         """Return a function whose first error turns off that kind's detector, or else the guard."""
         return partial(self._observe, self._shields[kind] if kind else self.setup.shield, function)
 
-    def hook(self, function: Function, traced: Function | None = lambda *_: None) -> Hook:
+    def hook(self, function: Function, traced: Function | None = idle, kind: str = "") -> Hook:
         """Return a shielded hook. In a compiled graph it does what `traced` does.
 
         With None, it breaks the graph and runs.
         """
-        return Hook(self.shielded(function), traced)
-
-    def attach(self, kind: str, module: nn.Module, register: str, function: Function) -> Any:
-        """Hook a module for a detector, by the method's name, and return the handle."""
-        handle = Hook(self.shielded(function, kind), lambda *_: None).attach(module, register)
-        self._undo.append(handle.remove)
-        return handle
+        return Hook(self.shielded(function, kind), traced)
 
     def emit(self, event: str, *args: Any) -> None:
         """Call the method of this name on each detector that has it."""
@@ -160,6 +167,8 @@ class Training:
     def trains_on(self, call: Call) -> None:
         """Take a call that a backward pass has reached."""
         self.emit("backward", call)
+        if call.source and len(self.datasets) < _CALLS_AT_MOST:
+            self.datasets.add(call.source.dataset)
         if len(self.calls) < _CALLS_AT_MOST:
             self.calls.append(call)
         if not call.arguments:
@@ -222,6 +231,11 @@ class Training:
         self.source = source_of(iterator, self.source)
         if self.source:
             self.emit("batch", Batch(self.source, data))
+
+    def _scheduler_step(self, _: object, scheduler: Any, *__: object) -> None:
+        if getattr(scheduler, "last_epoch", 1) > 0:  # making one steps it to 0
+            self.emit("scheduler_step")
+            self._undo[-1]()  # once is enough
 
     def _say_what_is_hidden(self) -> None:
         if self.is_compiled:

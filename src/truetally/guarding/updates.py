@@ -64,13 +64,15 @@ class Update:
         # A fused optimizer is told to skip, and gets its gradients with the scale still in them.
         notes: tuple[Any, Any] = internals.scaler_notes(optimizer.reference()) or (1, 1.0)
         self.skipped, self._scale_left = notes
+        if not optimizer.keeps_gradients:
+            self._scale_left = float(getattr(optimizer.reference(), "loss_scale", 1.0))
         scale = internals.loss_scale(stack.stepping_scaler())
         self._loss_scale = 1.0 if scale is None else scale.reshape(()).clone()
 
     def take_gradients(self) -> None:
         for index, (weight, *_) in enumerate(self.samples):
             if self._optimizer.has_gradient(weight.parameter):
-                part = dense_gradient(weight.parameter)
+                part = self._optimizer.gradient(weight.parameter)
                 self._gradients[index] = None if part is None else squares(part)
 
     def record(self, training: "Training") -> None:
@@ -80,8 +82,13 @@ class Update:
         for index, one in enumerate(self.samples):
             if one.weight.layer in with_gradients:
                 update = squares(one.change()) * one.weight.size / max(1, one.before.numel())
-                keys.append((one.weight.layer, f"{one.weight.copies} #{self._optimizer.index}"))
-                rows.append((self._gradients.get(index, 0.0), self._squares[index], update))
+                gradient, tag = self._gradients.get(index, 0.0), self._optimizer.index
+                if not self._optimizer.keeps_gradients:  # each rank has a piece of its own
+                    keys.append((one.weight.layer, f"rank {training.rank} #{tag}"))
+                    rows.append((gradient, 0.0, 0.0))
+                    gradient = 0.0
+                keys.append((one.weight.layer, f"{one.weight.copies} #{tag}"))
+                rows.append((gradient, self._squares[index], update))
         is_whole = training.survey.is_placed or training.world_size == 1
         build = partial(_entries, keys, self.readers, is_whole)
         training.defer(build, rows, self.skipped, self._scale_left, self._loss_scale)

@@ -16,7 +16,7 @@ from truetally.states import State
 from truetally.states.guard import PREFIX, Occurrence, Status, ranks_in
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
     from truetally.guarding.calls import Call
     from truetally.guarding.extra_pass import ExtraPass
@@ -38,7 +38,16 @@ GRADIENTS = "the parameters' gradients at the step"
 
 EVENTS = (
     *("batch", "forward", "recorded_loss", "loss", "backward", "arrival", "new_optimizer"),
-    *("before_step", "gradients", "after_step", "extra_pass", "step", "rollout"),
+    *(
+        "before_step",
+        "gradients",
+        "after_step",
+        "extra_pass",
+        "step",
+        "rollout",
+        "loaded",
+        "scheduler_step",
+    ),
 )
 ALARM, HINT = range(2)  # the stages of what `found` records
 
@@ -60,6 +69,7 @@ class Detector:
 
     def __init__(self, training: Training) -> None:
         self.training = training
+        self.handles: list[Any] = []  # of its own hooks
 
     # The events, in the order of a step. They run with autograd off.
 
@@ -93,6 +103,9 @@ class Detector:
     def after_step(self, optimizer: Optimizer) -> None:
         """An optimizer has stepped."""
 
+    def scheduler_step(self) -> None:
+        """One of torch's learning-rate schedulers has been stepped, for the first time."""
+
     def extra_pass(self, extra: ExtraPass) -> None:
         """A copy of the model may be run. This comes once, in the first steps."""
 
@@ -102,8 +115,17 @@ class Detector:
     def rollout(self, sampler: Tensor, trainer: Tensor, counted: Tensor) -> None:
         """The script has given the log-probabilities of sampled tokens."""
 
+    def loaded(self, module: nn.Module, result: Any) -> None:
+        """A module's `load_state_dict` has given this result."""
+
     def remove(self) -> None:
-        """The guard is taking its hooks off."""
+        """Take the detector's own hooks off."""
+        while self.handles:
+            self.handles.pop().remove()
+
+    def attach(self, module: nn.Module, register: str, function: Callable[..., None]) -> Any:
+        """Hook a module, by the method's name, and return the handle."""
+        return self.training.hook(function, kind=self.kind).attach(module, register)
 
     # Recording
 

@@ -36,6 +36,11 @@ def depends_on_mode(module: Any) -> bool:
     return has_dropout(module) or has_batch_statistics(module)
 
 
+def is_time_first(module: Any) -> bool:
+    """Tell a recurrent or attention layer that takes (time, batch, features)."""
+    return is_a(module, *OVER_TIME) and not module.batch_first
+
+
 def learns(module: Any) -> bool:
     """Tell whether a module has a trainable parameter of its own."""
     return any(parameter.requires_grad for parameter in module.parameters(recurse=False))

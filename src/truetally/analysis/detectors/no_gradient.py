@@ -112,6 +112,10 @@ class NoGradient(Detector):
                 changed = [(plain[index] != other[index]).any() for index in reached]
                 self.defer(partial(self._learn, [weight.name for weight in inside]), changed)
 
+    def remove(self) -> None:
+        for key in list(self._suspects):
+            self._release(key)
+
     def _learn(self, names: Sequence[str], changed: Sequence[bool]) -> Entries:
         self._counts |= dict.fromkeys(names, any(changed) or not changed)
         return []
@@ -132,9 +136,7 @@ class NoGradient(Detector):
                     suspect.handle or training.is_compiled or is_a(weight.owner, "ScriptModule")
                 ):
                     register = "register_forward_pre_hook"
-                    suspect.handle = training.attach(
-                        self.kind, weight.owner, register, suspect.call
-                    )
+                    suspect.handle = self.attach(weight.owner, register, suspect.call)
 
     def _stage(self, suspect: _Suspect) -> int | None:
         name = suspect.weight.name

@@ -48,7 +48,7 @@ class NoLabels(Detector):
         self._has_classes = self._has_learned = False
 
     def loss(self, loss: Loss) -> None:
-        if self.training.is_early and not self._has_classes:
+        if self.training.reads_graphs and not self._has_classes:
             self._has_classes = any(node.name().startswith("NllLoss") for node in loss.nodes)
 
     def arrival(self, optimizer: Optimizer, gradient: Tensor) -> None:
