@@ -106,7 +106,7 @@ def measure(workload, rank, folder, meter):
     guard = tt.guard(wrapped, optimizer, tally, every=EVERY)
     bare, added, flushes = [], [], []
     for step in range(1, steps + 1):
-        # The first look, which also pays for first calls, is the one whose memory is followed.
+        # The first inspection, which also pays for first calls, is the one whose memory is followed.
         meter.memory = memory = Memory() if step == 1 else None
         meter.seconds, start = 0.0, time.thread_time()
         optimizer.zero_grad()
@@ -124,14 +124,14 @@ def measure(workload, rank, folder, meter):
     tally.close()
     assert not guard.findings, guard.findings
     step, plain = statistics.median(bare), statistics.median(added[FIRST_INSPECTIONS:])
-    look = statistics.fmean(added[1:FIRST_INSPECTIONS]) + statistics.fmean(flushes[1:])
+    inspection = statistics.fmean(added[1:FIRST_INSPECTIONS]) + statistics.fmean(flushes[1:])
     weights = sum(parameter.nbytes for parameter in model.parameters())
     return {
         "parameters": f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M",
         "a step without the guard": f"{1e3 * step:,.0f} ms",
         "the guard, on a plain step": f"{1e3 * plain:.2f} ms",
-        "the guard, on a look, with its flush": f"{1e3 * look:.1f} ms",
-        f"added to {EVERY} steps": f"{(look + (EVERY - 1) * plain) / (EVERY * step):.2%}",
+        "the guard, on an inspection, with its flush": f"{1e3 * inspection:.1f} ms",
+        f"added to {EVERY} steps": f"{(inspection + (EVERY - 1) * plain) / (EVERY * step):.2%}",
         "its tensors at their peak, of the weights' bytes": f"{peak / weights:.2%}",
     }
 

@@ -7,10 +7,11 @@ import argparse
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from scorecard import runner
-from scorecard.guard import faults, real_runs, trials
+from scorecard.guard import faults, lookalikes, mistakes, real_runs, trials
 from scorecard.guard.training import EVERY, FLUSH
 from scorecard.table import markdown
 from truetally.analysis.detectors import KINDS
@@ -70,6 +71,24 @@ def planted_and_healthy():
     return sound(cases) == len(cases)
 
 
+def scripts():
+    def tried(program, kind=None):
+        with tempfile.TemporaryDirectory() as folder:
+            return mistakes.complaints(program, folder, kind)
+
+    rows, passed = [], True
+    for kind in sorted(mistakes.SCRIPTS, key=KINDS.index):
+        found, wrong = tried(mistakes.script(kind), kind)
+        twin = tried(mistakes.script(kind, "--healthy"))[1]
+        verdict = "; ".join(wrong) or found.severity
+        rows.append([f"`{kind}`", mistakes.story(kind), verdict, "; ".join(twin) or "quiet"])
+        passed &= not (wrong or twin)
+    print(markdown(["finding", "script", "found as", "its twin"], rows), end="\n\n")
+    rows = [[p.__doc__, "; ".join(tried(p)[1]) or "quiet"] for p in lookalikes.PROGRAMS.values()]
+    print(markdown(["look-alike", "the guard"], rows), end="\n\n", flush=True)
+    return passed and all(row[1] == "quiet" for row in rows)
+
+
 def real():
     rows = []
     for name in ("translation", "mlm"):
@@ -98,7 +117,7 @@ def print_alarms(title, rows):
 
 
 def main():
-    parts = {"planted": planted_and_healthy, "real": real, "cost": cost}
+    parts = {"scripts": scripts, "planted": planted_and_healthy, "real": real, "cost": cost}
     parser = argparse.ArgumentParser(prog="python -m scorecard.guard", description=__doc__)
     parser.add_argument(
         "--parts", nargs="+", choices=parts, default=list(parts), help="default: all"

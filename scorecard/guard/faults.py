@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from scorecard.guard.training import EVERY, WIDTH, WORDS, Model, Training, local
 
-LATER = EVERY + 1  # just after a look, which is the longest wait for the next
+LATER = EVERY + 1  # just after an inspection, which is the longest wait for the next
 
 
 class Unreduced(Training):

@@ -4,12 +4,13 @@ import sys
 
 import pytest
 import torch
-from devices import never_waiting
-
+from devices import never_waiting, waiting
 from torch.utils.data import DataLoader
+
 from scorecard.guard import faults, healthy, mistakes
 from scorecard.guard.scripts import toys
 from truetally import hooks
+from truetally.guarding.extra_pass import ExtraPass
 
 pytestmark = pytest.mark.gpu
 
@@ -49,10 +50,12 @@ def test_no_step_waits_and_only_the_planted_fault_is_found(case):
     assert outcome.weights == training(guarded=False).run().weights
 
 
-# Those two scripts have forked workers, and the CPU's loss scaler.
-@pytest.mark.parametrize("kind", sorted({*mistakes.SCRIPTS} - {"duplicate-batches", "scaled-clipping"}))
+# Those scripts need a recurrent layer, which the stand-in lacks, workers, and the CPU's scaler.
+@pytest.mark.parametrize(
+    "kind", sorted({*mistakes.SCRIPTS} - {"batch-first", "duplicate-batches", "scaled-clipping"})
+)
 def test_a_scripts_mistake_is_found_with_no_wait(kind, tmp_path, monkeypatch):
-    """The script may wait, as it reads its loss. The guard's hooks may not."""
+    """The script may wait, and so may its model in the extra pass. The guard's own code may not."""
 
     def unwaiting(*args, call=hooks._eagerly):
         with never_waiting():
@@ -74,6 +77,8 @@ def test_a_scripts_mistake_is_found_with_no_wait(kind, tmp_path, monkeypatch):
         return made
 
     monkeypatch.setattr(hooks, "_eagerly", unwaiting)
+    monkeypatch.setattr(ExtraPass, "run", waiting()(ExtraPass.run))
+    monkeypatch.setattr(toys, "Lstm", toys.Gpt)
     monkeypatch.setitem(sys.modules, "toys", toys)
     monkeypatch.setattr(toys, "padded", on_cuda(toys.padded))
     iterator = type(iter(DataLoader([0])))

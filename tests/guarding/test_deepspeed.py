@@ -66,7 +66,10 @@ class Measured(healthy.Plain):
         change = torch.cat([p.detach().flatten() for p in parameters]) - before
         direct = gradient.norm(), before.norm(), change.norm() / before.norm()
         report, names = self.tally.flush(1), ("grad_norm", "weight_norm", "update_ratio")
-        self.figures = [report[f"layers/block.up/{name}"] for name in names], list(map(float, direct))
+        self.figures = (
+            [report[f"layers/block.up/{name}"] for name in names],
+            list(map(float, direct)),
+        )
 
 
 class FlippedAfterTheStep(faults.FlippedBit):
@@ -93,7 +96,13 @@ class HeadReplaced(faults.HeadReplaced):
 
 
 FAULTS = [
-    *(FlippedAfterTheStep, HeadReplaced, faults.OptimizerNotLoaded, faults.StrayDetach, faults.OneSeed),
+    *(
+        FlippedAfterTheStep,
+        HeadReplaced,
+        faults.OptimizerNotLoaded,
+        faults.StrayDetach,
+        faults.OneSeed,
+    ),
     *(faults.LeftInEvaluation, faults.AllMasked, faults.InfiniteActivation),
 ]
 

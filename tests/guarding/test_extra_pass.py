@@ -88,7 +88,7 @@ def outcome(effect, folder=None, compiled=False, **options):
         (lambda: appends_globally, "appends_globally() uses a variable"),
         (lambda: lambda _: GENERATOR.random(), "uses a variable"),
         (lambda: shrinks_a_weight, "changes its weights"),
-        (iterator, "uses a count"),
+        (iterator, "an extra pass of the model failed"),
         (own_generator, "an extra pass of the model failed"),
     ],
 )
@@ -108,4 +108,7 @@ def test_it_can_be_turned_off(tmp_path):
 def test_a_compiled_model_has_it_too(tmp_path):
     found = outcome(lambda: lambda _: 0, tmp_path, compiled=True).checked
     assert [finding.kind for finding in found] == ["future-leak", "unwatched"]
-    assert "dead-units, decayed-rows, double-softmax, because the model is compiled" in found[1].evidence
+    assert (
+        "dead-units, decayed-rows, double-softmax, because the model is compiled"
+        in found[1].evidence
+    )

@@ -74,13 +74,13 @@ class Gpt(nn.Module):
     def __init__(self, is_causal=True):
         super().__init__()
         self.is_causal = is_causal
-        self.words, self.places = nn.Embedding(WORDS, 16), nn.Embedding(LENGTH, 16)
+        self.embedding, self.places = nn.Embedding(WORDS, 16), nn.Embedding(LENGTH, 16)
         self.norm, self.qkv = nn.LayerNorm(16), nn.Linear(16, 48)
         self.mlp = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 16))
         self.head = nn.Linear(16, WORDS)
 
     def forward(self, tokens):
-        x = self.words(tokens) + self.places.weight[: tokens.shape[1]]
+        x = self.embedding(tokens) + self.places.weight[: tokens.shape[1]]
         q, k, v = self.qkv(self.norm(x)).chunk(3, -1)
         x = x + F.scaled_dot_product_attention(q, k, v, is_causal=self.is_causal)
         return self.head(x + self.mlp(x))

@@ -39,6 +39,8 @@ def verdict(curves: Curves, findings: Sequence[Finding]) -> str:
         return f"{CLEAN} in what was watched"
     if curves.run.unused:
         return f"{CLEAN} in what was read"
+    if "unwatched" in kinds:
+        return f"{CLEAN} in what was watched"
     return CLEAN + " so far" * ("unfinished" in kinds or curves.run.ending == "running")
 
 

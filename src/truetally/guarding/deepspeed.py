@@ -43,7 +43,7 @@ def gradient_fragment(optimizer: Any, parameter: Tensor) -> Tensor | None:
 
     DeepSpeed's public way to the gradient would communicate.
     """
-    fragment = _FRAGMENT.of(parameter, False) if type(optimizer).__name__ == _ZERO else False
+    fragment: Any = _FRAGMENT.of(parameter, False) if type(optimizer).__name__ == _ZERO else False
     if not fragment:
         return parameter.new_zeros(0) if fragment is None else None
     try:

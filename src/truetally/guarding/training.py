@@ -137,10 +137,9 @@ class Training:
         return named_modules(self.model)
 
     def is_ignored(self, name: str) -> bool:
-        """Tell whether `ignore=` covers a parameter or a layer."""
-        names = name, f"{name}.weight"
-        patterns = (p for given in self.setup.ignore for p in (given, f"{given}.*"))
-        return any(fnmatch.fnmatchcase(one, p) for p in patterns for one in names)
+        """Tell whether `ignore=` covers a parameter's name, or a layer's with a dot after it."""
+        patterns = (pattern for given in self.setup.ignore for pattern in (given, f"{given}.*"))
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
     def watched(self, weights: Sequence[Weight]) -> list[Weight]:
         return [weight for weight in weights if not self.is_ignored(weight.name)]

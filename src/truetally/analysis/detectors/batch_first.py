@@ -41,7 +41,7 @@ class BatchFirst(Detector):
         layers = {
             module: name
             for name, module in training.modules()
-            if module in inside and is_time_first(module) and not training.is_ignored(name)
+            if module in inside and is_time_first(module) and not training.is_ignored(f"{name}.")
         }
         given: dict[str, tuple[int, ...]] = {}
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from truetally.analysis.detectors.detector import (
+    GRADIENTS,
     Detector,
     Entries,
     some,
@@ -39,6 +40,7 @@ class LostUpdate(Detector):
     """An inspection counts the sampled 16-bit elements that have a gradient and do not move."""
 
     kind = "lost-update"
+    needs = (GRADIENTS,)
     keys = (ROUNDED,)
     is_by_layer = True
 

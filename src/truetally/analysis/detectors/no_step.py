@@ -69,8 +69,9 @@ class NoStep(Detector):
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._is_over = True
-        if self._count and not optimizer.taken:  # with a tensor, it comes after what is waiting
-            self.defer(lambda _: self.found(0) if self._has_found else [], self._first)
+        if self._first is not None and not optimizer.taken:
+            # With a tensor, it comes after what is still waiting for the device.
+            self.defer(lambda _: self.found(0) if self._has_found else [], self._first.any())
 
     def _entries(
         self, count: int, line: str, is_sound: bool, is_left: bool, has_moved: bool

@@ -40,7 +40,7 @@ class PartialEvalMode(Detector):
             return  # nothing trains in training mode, which is `eval-mode`
         found, prefix = None, "."
         for name, part in modules.items():
-            if not (part.training or name.startswith(prefix) or training.is_ignored(name)):
+            if not (part.training or name.startswith(prefix) or training.is_ignored(f"{name}.")):
                 prefix, inside = f"{name}.", list(part.modules())
                 is_off = not any(module.training for module in inside)
                 if is_off and any(map(has_dropout, inside)) and any(map(learns, inside)):

@@ -6,6 +6,7 @@ import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
 from truetally.analysis.detectors.detector import (
+    GRADIENTS,
     Detector,
     occurrence,
 )
@@ -43,6 +44,7 @@ class StaleGradient(Detector):
     """
 
     kind = "stale-gradient"
+    needs = (GRADIENTS,)
     keys = (UNCLEARED,)
 
     def __init__(self, training: Training) -> None:
