@@ -219,11 +219,11 @@ _FUSED_NOTES = [
 
 def loss_scale(scaler: Any) -> Any:
     """Return a `GradScaler`'s scale where it lies, for which `get_scale()` would wait."""
-    if not isinstance(scaler, torch.amp.GradScaler):
+    if not (isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled()):
         return None
     if in_place := _SCALE.of(scaler):
         return in_place()
-    return torch.tensor(scaler.get_scale(), device="cpu") if scaler.is_enabled() else None
+    return torch.tensor(scaler.get_scale(), device="cpu")
 
 
 def found_infs(scaler: Any, optimizer: torch.optim.Optimizer) -> list[Tensor] | None:
