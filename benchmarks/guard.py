@@ -106,7 +106,7 @@ def measure(workload, rank, folder, meter):
     guard = tt.guard(wrapped, optimizer, tally, every=EVERY)
     bare, added, flushes = [], [], []
     for step in range(1, steps + 1):
-        # The first inspection, which also pays for first calls, is the one whose memory is followed.
+        # The first inspection also pays for first calls, and is the one whose memory is followed.
         meter.memory = memory = Memory() if step == 1 else None
         meter.seconds, start = 0.0, time.thread_time()
         optimizer.zero_grad()

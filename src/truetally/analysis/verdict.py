@@ -35,12 +35,10 @@ def verdict(curves: Curves, findings: Sequence[Finding]) -> str:
     if curves.reward is None and is_yet_to_fall(curves, leading.finite):
         values = counted(len(leading.finite), "value")
         return f"No alarms, but the loss has not fallen yet ({values})"
-    if any(finding.kind == "unwatched" for finding in curves.run.noted):
+    if "unwatched" in kinds:
         return f"{CLEAN} in what was watched"
     if curves.run.unused:
         return f"{CLEAN} in what was read"
-    if "unwatched" in kinds:
-        return f"{CLEAN} in what was watched"
     return CLEAN + " so far" * ("unfinished" in kinds or curves.run.ending == "running")
 
 
