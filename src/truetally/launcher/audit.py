@@ -15,7 +15,9 @@ from truetally.launcher.spool import Pass, Printed
 
 _LEAST_GAP = 1e-3  # a share of the true figure; less changes no decision
 _FLOAT32_SUMS = 1e-5  # the share by which a script's own sum may be rounded
-_TELLING_DIGITS = 4  # with fewer, a figure may fit a recipe by chance, and must do so twice
+# Any two of a run's losses may share their first digits. So many further ones must have fitted,
+# over all evaluations, and twice as many if the line does not say that it is of validation.
+_SHARED_DIGITS, _TELLING_DIGITS = 2, 2
 
 _BY_BATCH = "a mean of the batches' means, which counts a small batch as much as a large one"
 _BY_ROWS = "a mean of the batches' means by their rows, and not by their labels"
@@ -48,7 +50,7 @@ class Audit:
 
     def __init__(self) -> None:
         self._recipes: dict[str, set[tuple[str, str]]] = {}  # by label: those that always fitted
-        self._sightings: dict[str, int] = {}
+        self._digits: dict[str, int] = {}
         self._reported: set[str] = set()
         self.checked = 0
 
@@ -58,6 +60,7 @@ class Audit:
         """Take one step's evaluations, and what each rank printed with them."""
         truths = [(one, float(one.state.read()["value"])) for one in sets]
         is_checked = False
+        printed = [entry for entry in printed if entry[1].is_held_out] or printed
         for label in dict.fromkeys(figure.label for _, figure in printed):
             figures = [(rank, figure) for rank, figure in printed if figure.label == label]
             wrong, right = _compared(figures, truths)
@@ -65,13 +68,13 @@ class Audit:
             fitting = self._recipes.get(label, set(wrong)) & set(wrong)
             if wrong or not right:  # where the recipes happen to agree, a true figure says nothing
                 self._recipes[label] = fitting
-            self._sightings[label] = self._sightings.get(label, 0) + bool(fitting)
+            if not fitting:
+                continue
+            figure = next(wrong[name] for name in wrong if name in fitting).figure
+            telling = max(len(Decimal(figure.digits).as_tuple().digits) - _SHARED_DIGITS, 0)
+            self._digits[label] = digits = self._digits.get(label, 0) + telling
+            is_sure = digits >= (_TELLING_DIGITS if figure.is_held_out else 2 * _TELLING_DIGITS)
             for (key, recipe), sighting in wrong.items():
-                figure = sighting.figure
-                digits = len(Decimal(figure.digits).as_tuple().digits)
-                is_sure = self._sightings[label] > 1 or (
-                    figure.is_held_out and digits >= _TELLING_DIGITS
-                )
                 if (key, recipe) in fitting and is_sure and key not in self._reported:
                     self._reported.add(key)
                     yield _finding(step, recipe, sighting)

@@ -115,4 +115,5 @@ def _end_all() -> None:
     for ending in list(_ALL.values()):
         ending.end_unclosed()
     courier.close_at_exit()
-    keep_the_status()
+    if _ALL:  # under the launcher there is none, and the status is the script's own
+        keep_the_status()
