@@ -1,11 +1,10 @@
 """`truetally runs` on 1,000 runs beside `json.loads` on their lines, and how often it is right."""
 
-import contextlib
-import io
 import json
 import random
+import subprocess
+import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,6 @@ from timing import medians, print_table
 
 import truetally as tt
 from truetally.analysis.seeds import verdicts
-from truetally.cli import main
 
 RUNS, WINDOWS, SWEEPS = 1000, 50, 2000
 SHAPES = [(2, 2), (2, 3), (2, 5), (5, 2), (5, 3), (5, 5), (20, 2), (20, 3), (20, 5)]
@@ -35,16 +33,16 @@ def speed():
                     tally.flush(step)
 
         def runs():
-            with contextlib.redirect_stdout(io.StringIO()):
-                main(["runs", folder])
+            command = [sys.executable, "-m", "truetally", "runs", folder]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
         def parse():
             for log in Path(folder).glob("*/tally.jsonl"):
                 list(map(json.loads, log.read_text().splitlines()))
 
-        took = medians({"runs": runs, "parse": parse}, rounds=3, clock=time.process_time)
+        took = medians({"runs": runs, "parse": parse}, rounds=3)
     row = [f"{took['runs']:.1f}", f"{took['parse']:.2f}", f"{took['runs'] / took['parse']:.1f}"]
-    title = f"{RUNS:,} runs of {WINDOWS} windows, in CPU seconds"
+    title = f"{RUNS:,} runs of {WINDOWS} windows, in seconds"
     print_table(title, ["truetally runs", "json.loads", "ratio"], [row])
 
 

@@ -30,7 +30,7 @@ STEPS = range(1, 121)
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    """Two layers are in no optimizer, `late` is cut off halfway, and three figures go wrong."""
+    """Two layers are in no optimizer, `late` is soon cut off, and three figures go wrong."""
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("faulty")
     names = ("first", "stray", "other", "late", "unused")
@@ -40,7 +40,7 @@ def faulty(tmp_path_factory):
         tt.guard(model, optimizer, tally, every=10)
         for step in STEPS:
             x = torch.randn(64, 4)
-            y = sum(model[name](x) for name in names[: 4 if step <= 60 else 3])
+            y = sum(model[name](x) for name in names[: 4 if step <= 10 else 3])
             loss = (y - x).square().mean()
             loss.backward()
             optimizer.step()
@@ -79,13 +79,24 @@ def test_every_layer_key_and_step_that_a_finding_names_is_a_link_to_it(show, fau
     assert reached >= {"stray.weight", "other.weight", "unused.weight", "other/gradient", 30, 90}
 
 
+def test_a_not_optimized_findings_link_shows_that_layers_norms(show, faulty):
+    page = show(faulty)
+    page.click(".what:has-text('not-optimized') a")
+    logged = {r.step: r["layers/stray/grad_norm"] for r in tt.read(faulty)}
+    (line,) = lines(page, NORMS)
+    drawn = {step: norm for step, norm in line.items() if norm is not None}
+    assert drawn and drawn == {step: pytest.approx(logged[step], rel=1e-5) for step in drawn}
+    assert page.input_value("#layer select") == "stray" and page.is_disabled("#reset")
+
+
 def test_a_layer_that_stops_getting_gradients_shows_the_gap_over_the_whole_run(show, faulty):
     page = show(faulty)
-    page.select_option("#layer select", "late")
+    page.click("a:text-is('late.weight')")
+    assert uprights(page, NORMS) == [f.step for f in check(faulty) if f.kind == "no-gradient"]
     (line,) = lines(page, NORMS)
     logged = {r.step: r.get("layers/late/grad_norm") for r in tt.read(faulty)}
     assert line == {step: logged[step] and pytest.approx(logged[step], rel=1e-5) for step in line}
-    assert max(line) > 100 and all(bool(norm) == (step <= 60) for step, norm in line.items())
+    assert max(line) > 100 and all(bool(norm) == (step <= 10) for step, norm in line.items())
     assert of_chart(page, NORMS, "layout.xaxis.range") == of_chart(
         page, "#loss", "layout.xaxis.range"
     )

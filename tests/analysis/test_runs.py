@@ -5,6 +5,8 @@ import json
 import math
 import random
 import statistics
+import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -152,6 +154,15 @@ def test_each_job_counts_once_and_one_that_died_in_silence_is_left_out(runs, tmp
     assert (group["config"], group["mean"], len(found["runs"])) == ({"lr": 0.001}, 1.5, 4)
     assert "left out: 1 stopped short, 1 failed" in runs(tmp_path)
     assert runs.errors.count("not ranked") == 1 and "4 has settings and no log" in runs.errors
+
+
+def test_many_runs_are_read_alike_on_all_cores(tmp_path):
+    for n in range(40):
+        log(tmp_path / str(n), n * n % 41, steps=2, lr=n // 4, seed=n % 4)
+    command = [sys.executable, "-m", "truetally", "runs", tmp_path, "--json"]
+    found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert [run["best"] for run in found["runs"]] == sorted(n * n % 41 for n in range(40))
+    assert [len(group["runs"]) for group in found["groups"]] == [4] * 10
 
 
 def test_a_real_export_of_eight_runs(runs, shared_data):

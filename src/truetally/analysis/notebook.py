@@ -31,11 +31,7 @@ def run_html(run: Run) -> str:
     curves = Curves(run)
     findings = findings_in(curves)
     marks = [(f, main.key) for f in findings if (main := Links(curves, f).main) and main.key]
-    usual = [
-        key
-        for key in in_reading_order(curves)
-        if is_headline(curves, key) and curves.roles[key] is not Role.COUNTER
-    ]
+    usual = [key for key in in_reading_order(curves) if _is_drawn(curves, key)]
     keys = list(dict.fromkeys([*usual[:1], *(key for _, key in marks), *usual]))
     with np.errstate(all="ignore"):  # a diverged run's figures may overflow in any arithmetic
         figures = [
@@ -54,6 +50,13 @@ def run_html(run: Run) -> str:
         + f"<div>{''.join(figures)}</div>"
         + f"<p><small>{as_html(f'{judged(curves)} {reservation(curves)} {rest}')}</small></p>"
     )
+
+
+def _is_drawn(curves: Curves, key: str) -> bool:
+    role = curves.roles[key]
+    is_minor = role.is_of_the_machine and role is not Role.THROUGHPUT
+    is_minor |= role in (Role.COUNTER, Role.PERPLEXITY) or curves.roles.is_summary(key)
+    return is_headline(curves, key) and not is_minor
 
 
 def _figure(curves: Curves, key: str, findings: Sequence[Finding]) -> str:

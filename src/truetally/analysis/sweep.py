@@ -198,12 +198,16 @@ def _groups(trials: Sequence[Trial], outputs: set[str], key: str) -> Iterator[Gr
         name = "" if trial.config else settings.without_seed(trial.path)
         identity = name, *(settings.spelled(config, setting) for setting in varied)
         members.setdefault(identity, (config, name, []))[2].append(trial)
+    by_path = len({settings.seed_in(trial.path) for trial in trials}) > 1
     for config, name, own in members.values():
         own = _with_the_short_marked(own)
         counted = [trial for trial in own if not trial.why_left_out]
         by_seed: dict[Hashable, list[float]] = {}
         for trial in counted:
-            by_seed.setdefault(_seed(trial, key), []).append(trial.best.value if trial.best else 0)
+            seed = _seeds(trial.config) + settings.seed_in(trial.path) * by_path
+            # A seed that is run again counts once. Without seeds, so does a curve that recurs.
+            figures = by_seed.setdefault(seed or trial.figures[key].fingerprint, [])
+            figures += [trial.best.value] if trial.best else []
         seeds = {seed: statistics.mean(figures) for seed, figures in by_seed.items()}
         yield Group(config, name, counted, [trial for trial in own if trial.why_left_out], seeds)
 
@@ -218,11 +222,6 @@ def _with_the_short_marked(trials: Sequence[Trial]) -> list[Trial]:
     ]
 
 
-def _seed(trial: Trial, key: str) -> Hashable:
-    """A seed that is run again counts once. Where none is known, so does a curve that recurs."""
-    seeds = sorted(
-        (name, str(value))
-        for name, value in trial.config.items()
-        if settings.is_seed(name, value) and value not in (None, -1)
-    )
-    return (*seeds, *settings.seed_in(trial.path)) or trial.figures[key].fingerprint
+def _seeds(config: settings.Config) -> tuple[str, ...]:
+    given = {name: seed for name, seed in config.items() if seed not in (None, -1)}
+    return tuple(f"{n}={given[n]}" for n in sorted(given) if settings.is_seed(n, given[n]))

@@ -1,15 +1,16 @@
-"""Finds and reads all the runs beneath a folder, each from its best log."""
+"""Finds the jobs beneath a folder, and reads each one's runs from its best log."""
 
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from truetally.errors import InputError
 from truetally.importers.folders import entries_of, is_usual, logs_in
 from truetally.importers.reader import read_all
 from truetally.runlog.run import Run
+from truetally.runlog.writer import FILE_NAME
 
 _DEEPEST = 8
 _TEXT = re.compile(r".*\.(log|out|txt|csv|tsv|json|jsonl|ipynb|wandb)(\.gz)?")
@@ -23,65 +24,69 @@ _OF_A_RUN = (".hydra", "hparams.yaml", "args.yaml")
 Named = tuple[str, Run]
 
 
-@dataclass
-class Search:
-    """Reads with the `step` and `loss` of `read`. `skipped` says what could not be read."""
+@dataclass(frozen=True)
+class Job:
+    """What one program left in a `folder`: its loggers' `logs`, and the files that it `printed`."""
 
-    step: str | None = None
-    loss: str | None = None
-    skipped: list[InputError] = field(default_factory=list)
+    folder: Path
+    logs: Sequence[Path] = ()
+    printed: Sequence[Path] = ()
 
-    def runs(self, path: Path, depth: int = 0) -> Iterator[Named]:
-        """Yield each run at or beneath a path, with a path that names it."""
-        try:
-            entries = entries_of(path) if os.path.isdir(path) else None
-        except InputError as error:
-            self.skipped.append(error)
-            return
-        if entries is None:
-            yield from self._read(path, path)
-            return
-        folders = [e for e in entries if os.path.isdir(e) and not _NO_RUNS.fullmatch(e.name)]
-        below = (run for e in folders if depth < _DEEPEST for run in self.runs(e, depth + 1))
-        logs = [log for log in logs_in(path, entries) if is_usual(log) and log.suffix != ".wandb"]
-        logs = logs or [*path.glob("*.wandb")] * ("run-" in path.name)
-        files = [e for e in entries if _TEXT.fullmatch(e.name) and os.path.isfile(e)]
-        files = [file for file in files if not depth or _NAMED_AS_A_LOG.search(file.name)]
-        if logs:
-            yield from (own := self._read(logs[0], path))
-            # Beneath a run lie its other tools' logs. The top folder may be a sweep's as well.
-            formats = {run.source.format for _, run in own if not logs[0].is_dir()}
-            if not depth and (formats or not own):
-                yield from (n for n in below if n[1].source.format in formats or not own)
-        elif any(os.path.exists(path / name) for name in _OF_A_RUN) or (depth and len(files) == 1):
-            yield from self._of_one_job(path, list(below), files)
-        else:
-            yield from below
-            yield from (run for file in files for run in self._read(file, file))
 
-    def _of_one_job(self, folder: Path, below: list[Named], files: list[Path]) -> list[Named]:
-        """A job may have several loggers, and only what it printed may tell that it died."""
-        below.sort(key=lambda named: not named[1].exact)
-        best = [run for _, run in below if run.source.format == below[0][1].source.format]
-        skipped = len(self.skipped)
-        printed = [n for file in files for n in self._read(file, file if files[1:] else folder)]
-        if len(best) == 1:
-            del self.skipped[skipped:]
-            if best[0].ending == "unknown" and printed:
-                best[0].ending = printed[0][1].ending
-            return below[:1]
-        if not (below or printed or self.skipped[skipped:]):
-            self.skipped.append(InputError(f"{folder} has settings and no log"))
-        return below + printed
+def jobs_in(path: Path, depth: int = 0) -> Iterator[Job]:
+    """Yield the jobs at or beneath a path, without reading any."""
+    if not (os.path.isdir(path) and os.access(path, os.R_OK | os.X_OK)):
+        yield Job(path, [path])
+        return
+    entries = entries_of(path)
+    folders = [e for e in entries if os.path.isdir(e) and not _NO_RUNS.fullmatch(e.name)]
+    beneath = (job for e in folders if depth < _DEEPEST for job in jobs_in(e, depth + 1))
+    logs = [log for log in logs_in(path, entries) if is_usual(log) and log.suffix != ".wandb"]
+    if logs := logs or [*path.glob("*.wandb")] * ("run-" in path.name):
+        yield Job(path, logs)
+        # Beneath a run lie its other tools' logs. The top folder may be a sweep's as well.
+        if not depth:
+            yield from (job for job in beneath if any(log.name == logs[0].name for log in job.logs))
+        return
+    files = [e for e in entries if _TEXT.fullmatch(e.name) and os.path.isfile(e)]
+    files = [file for file in files if not depth or _NAMED_AS_A_LOG.search(file.name)]
+    below = list(beneath)
+    logs = sorted((log for job in below for log in job.logs), key=lambda log: log.name != FILE_NAME)
+    is_one = len(below) <= 1 or (logs and sum(log.suffix == logs[0].suffix for log in logs) == 1)
+    has_settings = any(os.path.exists(path / name) for name in _OF_A_RUN)
+    if (has_settings and is_one) or (depth and len(files) == len(below) == len(logs) == 1):
+        printed = files + [file for job in below for file in job.printed]
+        holder = next((job.folder for job in below if logs and logs[0] in job.logs), path)
+        yield Job(holder, logs[:1], printed)
+    else:
+        yield from (*below, *(Job(file, printed=[file]) for file in files))
 
-    def _read(self, log: Path, name: Path) -> list[Named]:
-        """A run that was started again with the same settings replaces the earlier attempt."""
-        try:
-            every = read_all(log, step=self.step, loss=self.loss)
-        except InputError as error:
-            self.skipped.append(error)
-            return []
-        runs = {(run.source.name, repr(run.config)): run for run in every}.values()
-        if len(runs) == 1 or not any(run.source.name or run.config for run in every[:-1]):
-            return [(str(name), every[-1])]
-        return [(f"{name}#{run.source.name or run.source.index}", run) for run in runs]
+
+def runs_of(job: Job, step: str | None, loss: str | None) -> tuple[list[Named], list[str]]:
+    """Return a job's runs, each with a path that names it, and why any file could not be read."""
+    errors = []
+
+    def read(logs: Sequence[Path]) -> Iterator[Named]:
+        for log in logs:
+            try:
+                name = job.folder if is_usual(log) else log
+                yield from _distinct(str(name), read_all(log, step=step, loss=loss))
+            except InputError as error:
+                errors.append(str(error))
+
+    logged, unread = list(read(job.logs)), errors[:]
+    printed = list(read(job.printed))
+    # Only what a job printed may tell that it died.
+    for (_, run), (_, told) in zip(logged, printed, strict=False):
+        run.ending = told.ending if run.ending == "unknown" else run.ending
+    if not (job.logs or job.printed):
+        errors.append(f"{job.folder} has settings and no log")
+    return logged or printed, unread if logged else errors
+
+
+def _distinct(name: str, every: Sequence[Run]) -> list[Named]:
+    """A run that was started again with the same settings replaces the earlier attempt."""
+    runs = {(run.source.name, repr(run.config)): run for run in every}.values()
+    if len(runs) == 1 or not any(run.source.name or run.config for run in every[:-1]):
+        return [(name, every[-1])]
+    return [(f"{name}#{run.source.name or run.source.index}", run) for run in runs]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from truetally.analysis.curves import Curves
+from truetally.analysis.detectors import DETECTORS, KINDS
 from truetally.analysis.finding import Finding
 from truetally.analysis.page.maps import layer_keys
 from truetally.analysis.tensors import casts_in
@@ -14,8 +15,8 @@ from truetally.keys.names import NUMERICS
 _NUMBER = r"\d{1,3}(?:,\d{3})*(?![\d%]|[.,]\d| more)"
 _STEPS = rf"(?P<steps>\b(?:[Ss]tep|epoch|row)s? {_NUMBER}(?:(?:, | and | to ){_NUMBER})*)"
 _WORD = r'[^\s,;"]*[^\s,;:."]'
-_DOTTED = re.compile(r"(?:[\w-]+\.)+[^\W\d]\w*")
-_OF_PARAMETERS = ("not-optimized", "no-gradient", "lost-update", "replica-drift")
+_DOTTED = re.compile(r"(?=.*[a-z_]{2})(?:[\w-]+\.)+\w+")  # a module's name, or a parameter's
+_BY_LAYER = {detector.kind for detector in DETECTORS if detector.is_by_layer}
 
 
 class Target(NamedTuple):
@@ -31,9 +32,12 @@ class Links:
 
     def __init__(self, curves: Curves, finding: Finding) -> None:
         self._curves, self._finding = curves, finding
-        self._layers = {key["layer"] for key in layer_keys(curves)}
+        self._layers = dict.fromkeys(key["layer"] for key in layer_keys(curves))
         loss = curves.reward or curves.training_loss
-        self.main = self._target(finding.key) or (Target(loss.key) if loss else None)
+        main = self._target(finding.key)
+        if main and main.layer and main.layer not in self._layers and finding.kind not in _BY_LAYER:
+            main = None  # as a dropout, which has no norms
+        self.main = main or (Target(loss.key) if loss else None)
         self.parts = list(self._parts())
 
     @property
@@ -70,7 +74,13 @@ class Links:
         if readings:
             casts = (cast.key for cast in casts_in(curves) if cast.measure == self._finding.kind)
             return Target(next((key for key in casts if key in readings), readings[0]))
-        module = name.rpartition(".")[0]
-        # A parameter that never had a gradient may have no norms, and that is worth seeing too.
-        is_parameter = self._finding.kind in _OF_PARAMETERS and (is_main or _DOTTED.fullmatch(name))
-        return Target(layer=module or name) if module in self._layers or is_parameter else None
+        kind = self._finding.kind
+        is_of_the_model = (is_main and kind in _BY_LAYER) or _DOTTED.fullmatch(name)
+        return Target(layer=self._layer_of(name)) if kind in KINDS and is_of_the_model else None
+
+    def _layer_of(self, name: str) -> str:
+        """Return a module's first layer, or a parameter's. That it has no norms is worth seeing."""
+        module, _, last = name.rpartition(".")
+        is_parameter = module in self._layers or (module and last.startswith(("weight", "bias")))
+        inside = (layer for layer in self._layers if layer.startswith(f"{name}."))
+        return next(inside, module if is_parameter else name)

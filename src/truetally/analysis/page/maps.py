@@ -74,7 +74,8 @@ def layer_data(curves: Curves, runs: int, named: Sequence[str]) -> dict[str, Any
         if rows := {layer: found[layer, measure] for layer in shown if (layer, measure) in found}:
             columns = _CELLS // runs // min(len(keys), len(shown) * len(_MEASURES))
             maps.append({"measure": measure} | layer_map([*rows], [*rows.values()], columns))
-        looks = np.unique(np.concatenate([c.steps for c in rows.values()] or [curves.steps[-1:]]))
+        # One layer may be looked at out of turn, which leaves no gap in the others.
+        looks = max((curve.steps for curve in rows.values()), key=len, default=curves.steps[-1:])
         for layer in dict.fromkeys([*rows, *(named if rows or not keys else ())]):
             lines[layer, measure] = _with_gaps(rows.get(layer), looks)
     series = []
@@ -92,6 +93,7 @@ def layer_data(curves: Curves, runs: int, named: Sequence[str]) -> dict[str, Any
 
 def _with_gaps(curve: Curve | None, looks: Ints) -> Curve:
     """Return a layer's curve with a gap at each of the `looks` that had only other layers."""
+    looks = np.union1d(looks, looks if curve is None else curve.steps)
     values, gaps = np.full(len(looks), np.nan), np.ones(len(looks), np.bool_)
     if curve is not None:
         places = np.searchsorted(looks, curve.steps)
