@@ -30,17 +30,18 @@ STEPS = range(1, 121)
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    """Two layers are in no optimizer, `late` is soon cut off, and three figures go wrong."""
+    """Two layers are in no optimizer, `late` is cut off halfway, and three figures go wrong."""
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("faulty")
-    names = ("first", "stray", "other", "late", "unused")
+    names = ("first", "stray", "other", "late")
     model = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4, bias=False) for name in names})
-    optimizer = torch.optim.SGD([model[name].weight for name in ("first", "late", "unused")], 0.02)
+    optimizer = torch.optim.SGD([model[name].weight for name in ("first", "late")], 0.02)
     with tt.Tally(folder, sinks=[]) as tally:
         tt.guard(model, optimizer, tally, every=10)
         for step in STEPS:
             x = torch.randn(64, 4)
-            y = sum(model[name](x) for name in names[: 4 if step <= 10 else 3])
+            fed = names[: 4 if step <= 60 else 3]
+            y = sum(model[n](x) if n in fed else model[n](x).detach() for n in names)
             loss = (y - x).square().mean()
             loss.backward()
             optimizer.step()
@@ -76,7 +77,7 @@ def test_every_layer_key_and_step_that_a_finding_names_is_a_link_to_it(show, fau
                 low, high = page.evaluate("document.activeElement.layout.xaxis.range")
                 assert low <= int(step) <= high and high - low < len(STEPS) / 2
                 reached.add(int(step))
-    assert reached >= {"stray.weight", "other.weight", "unused.weight", "other/gradient", 30, 90}
+    assert reached >= {"stray.weight", "other.weight", "late.weight", "other/gradient", 30, 90}
 
 
 def test_a_not_optimized_findings_link_shows_that_layers_norms(show, faulty):
@@ -96,7 +97,7 @@ def test_a_layer_that_stops_getting_gradients_shows_the_gap_over_the_whole_run(s
     (line,) = lines(page, NORMS)
     logged = {r.step: r.get("layers/late/grad_norm") for r in tt.read(faulty)}
     assert line == {step: logged[step] and pytest.approx(logged[step], rel=1e-5) for step in line}
-    assert max(line) > 100 and all(bool(norm) == (step <= 10) for step, norm in line.items())
+    assert max(line) > 100 and all(bool(norm) == (step <= 60) for step, norm in line.items())
     assert of_chart(page, NORMS, "layout.xaxis.range") == of_chart(
         page, "#loss", "layout.xaxis.range"
     )

@@ -223,5 +223,5 @@ def _with_the_short_marked(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def _seeds(config: settings.Config) -> tuple[str, ...]:
-    given = {name: seed for name, seed in config.items() if seed not in (None, -1)}
-    return tuple(f"{n}={given[n]}" for n in sorted(given) if settings.is_seed(n, given[n]))
+    names = [n for n, x in config.items() if settings.is_seed(n, x) and x not in (None, -1)]
+    return tuple(f"{name}={settings.spelled(config, name)}" for name in sorted(names))
