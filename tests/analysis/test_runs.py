@@ -95,10 +95,20 @@ def test_runs_without_settings_are_alike_only_if_their_paths_differ_in_a_seed(ru
     assert [g["mean"] for g in runs(tmp_path, "--json")["groups"]] == [0.5, 2.5, 4, 5]
 
 
-def test_a_models_name_is_a_setting_even_where_it_names_the_folder(runs, tmp_path):
+@pytest.mark.parametrize(
+    ("setting", "value", "groups"),
+    [
+        ("model_name", "{}", 2),
+        ("model_path", "hub/{}", 2),
+        ("data.root_dir", "data/{}", 2),
+        ("checkpoint_dir", "sweep/{}/checkpoints", 1),
+        ("model_dir", "sweep/{}", 1),
+    ],
+)
+def test_an_input_is_a_setting_even_if_it_names_the_folder(runs, tmp_path, setting, value, groups):
     for n, name in enumerate(["bert", "gpt"]):
-        log(tmp_path / name, n, model_name=name, seed=n)
-    assert len(runs(tmp_path, "--json")["groups"]) == 2
+        log(tmp_path / "sweep" / name, n, steps=2, seed=n, **{setting: value.format(name)})
+    assert len(runs(tmp_path, "--json")["groups"]) == groups
 
 
 def test_a_sweep_that_used_one_folder_keeps_each_settings_latest_run(runs, tmp_path):

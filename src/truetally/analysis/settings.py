@@ -13,14 +13,16 @@ NOT_SET = "-"
 _SEED = re.compile(r"seed(_?(everything|val|value|id))?$|random_?state$", re.IGNORECASE)
 _SEED_IN_A_NAME = re.compile(r"seed[-_= ]?(\d+)", re.IGNORECASE)
 _OUTPUT = re.compile(
-    r"(^|[._])(out|outputs?|save|logs?|logging|runs?|results?|work|exp|experiment|root|dump|"
-    r"tensorboard|tb|wandb)[._]?(dir|directory|path|folder|file|root)$"
-    r"|(^|[._])((checkpoints?|ckpt)_?dir|run[._]?(name|id)|job_?id|hub_model_id|timestamp)$"
+    r"(^|[._])(out|outputs?|save|logs?|logging|runs?|results?|work|exp|experiment|dump|"
+    r"default_root|tensorboard|tb|wandb)[._]?(dir|directory|path|folder|file|root)$"
+    r"|(^|[._])(run[._]?(name|id)|job_?id|hub_model_id|timestamp)$"
     r"|(^|\.)(wandb|logger)[._](.*\.)?(name|id|version)$|^(out|output)$",
     re.IGNORECASE,
 )
 _LABEL = re.compile(r"(name|id|tag|dir|path|folder|file)$", re.IGNORECASE)
-_INPUT = re.compile(r"model|data|arch|net|optim|sched|task|env|config|init|pretrain", re.IGNORECASE)
+_INPUT = re.compile(
+    r"model|data|arch|net|optim|sched|task|env|config|init|pretrain|base", re.IGNORECASE
+)
 
 
 def is_seed(name: str, value: Any) -> bool:
@@ -71,9 +73,11 @@ def outputs(runs: Sequence[tuple[str, Config]]) -> set[str]:
             found.add(name)
         elif _LABEL.search(name):
             own = [(PurePath(path), PurePath(str(c[name]))) for path, c in runs if name in c]
-            is_own = all(value.name in path.parts for path, value in own)
-            # `model_name` may name the folder too, but then it is no path.
-            is_input = _INPUT.search(name) and any(len(value.parts) < 2 for _, value in own)
+            is_own = all(
+                value.name in path.parts or path.name in value.parts for path, value in own
+            )
+            # A model or a data set may give its name to the folder too.
+            is_input = _INPUT.search(name) and any(v.parts[-2:] != p.parts[-2:] for p, v in own)
             if is_own and not is_input and len({value for _, value in own}) == len(own) > 1:
                 found.add(name)
     return found
