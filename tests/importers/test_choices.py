@@ -20,7 +20,7 @@ UNNAMED = [f"tick {10 * n} seen {640 * n} loss {6 / n} lr 0.5" for n in range(1,
 
 
 def test_rows_without_a_step_are_numbered_and_the_candidates_named(read):
-    with pytest.warns(tt.TallyWarning, match=r"numbered from 1.*'tick' or 'seen'.*--step"):
+    with pytest.warns(tt.TallyWarning, match=r"'tick' is taken for it.*'seen'.*--step"):
         run = read(*UNNAMED)
     assert curve(run)[:2] == [(1, 6), (2, 3)] and run.source.step_unit == "row"
     assert curve(read(*UNNAMED, step="seen"))[:2] == [(640, 6), (1280, 3)]

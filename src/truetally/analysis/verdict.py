@@ -35,6 +35,8 @@ def verdict(curves: Curves, findings: Sequence[Finding]) -> str:
     if curves.reward is None and is_yet_to_fall(curves, leading.finite):
         values = counted(len(leading.finite), "value")
         return f"No alarms, but the loss has not fallen yet ({values})"
+    if any(finding.kind == "stuck" and finding.step == leading.step(0) for finding in findings):
+        return f"No alarms, but {leading.key} has not clearly improved"
     if "unwatched" in kinds:
         return f"{CLEAN} in what was watched"
     if curves.run.unused:

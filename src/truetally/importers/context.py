@@ -7,14 +7,14 @@ import numpy as np
 
 from truetally.importers import names
 from truetally.importers.formats.loops import BARS, HEADING, TEXT
-from truetally.importers.names import NULL
+from truetally.importers.names import NULL, TOTAL, UNNAMED
 from truetally.importers.recognition import SPLIT
 from truetally.importers.records import LINE, Format, Records, latest, merged, regrouped
 from truetally.keys import Role
 
 
 def corrected(records: list[Records]) -> list[Records]:
-    for stage in (_under_splits, _without_repeats, _above_rows, _under_headings):
+    for stage in (_under_splits, _without_repeats, _above_rows, _under_counts, _under_headings):
         records = regrouped(stage(records))
     by_format: dict[Format, list[Records]] = {}
     for rows in regrouped(_with_nulls(records)):
@@ -71,6 +71,18 @@ def _above_rows(records: list[Records]) -> Iterator[Records]:
         yield rows
 
 
+def _under_counts(records: list[Records]) -> Iterator[Records]:
+    """A line that has only a number, such as "-- 10 / 500 --", may count the rows beneath it."""
+    above = (UNNAMED[-1], UNNAMED[-1] + TOTAL)
+    at, columns = merged([rows for rows in records if UNNAMED[-1] in rows], *above)
+    for rows in (rows for rows in records if UNNAMED[-1] not in rows):
+        if len(at) and rows.format is TEXT and rows.objectives and not rows.counter:
+            rows = rows.plus(
+                {n: latest(at, c, rows.at) for n, c in zip(above, columns, strict=True)}
+            )
+        yield rows
+
+
 def _under_headings(records: list[Records]) -> Iterator[Records]:
     """A row without an epoch has that of the latest line with one, such as "Epoch 3/10".
 
@@ -88,8 +100,31 @@ def _under_headings(records: list[Records]) -> Iterator[Records]:
     takers = {rows for rows in texts if not rows.epoch}
     yield from (rows for rows in records if rows not in takers and rows.format is not HEADING)
     for rows in filter(takers.__contains__, texts):
-        for part in _inheriting(rows, with_epochs, of_epochs=True):
-            yield from _inheriting(part, [] if rows.counters else with_steps, of_epochs=False)
+        if not rows.is_held_out and (closed := _closed_by_epochs(rows, with_epochs)):
+            parts = [closed]
+        else:
+            parts = list(_inheriting(rows, with_epochs, of_epochs=True))
+        for part in parts:
+            # An epoch's one row is not of the last batch that its progress showed.
+            is_one_each = part.epoch and np.diff(part[part.epoch]).all()
+            is_summary = is_one_each and sum(map(len, with_steps)) >= 2 * len(rows)
+            sources = [] if rows.counters or is_summary else with_steps
+            yield from _inheriting(part, sources, of_epochs=False)
+
+
+def _closed_by_epochs(rows: Records, sources: list[Records]) -> Records | None:
+    """Give rows the epoch of the line beneath them, if such lines close epochs and open none.
+
+    Then the first epoch's rows are all above its line, and fewer follow the last one's.
+    """
+    at, (epochs,) = merged([r.plus({"epoch": r.get(r.epoch)}) for r in sources], "epoch")
+    firsts = at[np.diff(epochs, prepend=-1) != 0]
+    counts = np.diff(rows.at.searchsorted(firsts), prepend=0, append=len(rows))
+    if len(firsts) < 2 or epochs[0] > 1 or not counts[-1] < counts[1] <= counts[0]:
+        return None
+    return rows.plus(
+        {"epoch": np.append(epochs, epochs[-1] + 1)[at.searchsorted(rows.at)]}, whole=True
+    )
 
 
 def _is_plural(rows: Records) -> bool:
@@ -104,7 +139,11 @@ def _inheriting(rows: Records, sources: list[Records], *, of_epochs: bool) -> It
     places = np.array([source.at.searchsorted(rows.at) - 1 for source in sources])
     above = np.array([np.where(p < 0, -1, s.at[p]) for s, p in zip(sources, places, strict=True)])
     nearest = np.where(above.max(axis=0) < 0, -1, above.argmax(axis=0))
-    yield rows.where(nearest < 0)
+    first = min(sources, key=lambda source: source.at[0])
+    if of_epochs and first.epoch and first[first.epoch][0] == 2:  # the log has lost its first line
+        yield rows.where(nearest < 0).plus({first.epoch: np.ones((nearest < 0).sum())}, whole=True)
+    else:
+        yield rows.where(nearest < 0)
     for index in np.unique(nearest[nearest >= 0]):
         source, own = sources[index], places[index][nearest == index]
         counters = (

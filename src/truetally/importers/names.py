@@ -17,8 +17,8 @@ MEAN = "\0mean"
 NULL = "\0null"
 """Follows the name of a loss that a record gives as `null`."""
 RANK = "\0rank"
-LEADING = "\0leading"
-"""A number without a name at the start of a line, which may be its step."""
+UNNAMED = ("\0first", "\0second", "\0third", "\0above")
+"""Whole numbers without names, which may be counters: those that open a line, and one above it."""
 RESUMED = "\0resumed"
 """Is 1 in the first row of a process that went on where the one before had stopped."""
 FINISHED = "\0finished"
@@ -30,8 +30,10 @@ PLANNED = "\0planned"
 
 # From the most telling to the least. Those of one rank are names for the same thing.
 _COUNTERS = (
-    r"global_?(?:steps?|iter)|current_steps?|num_updates|(?:optimizer|optim|opt|update)_step",
-    r"steps?|updates?|iters?|iterations?|it|itr|(?:step|iter)_(?:num|idx|id|count)|n_iter",
+    r"global_?(?:steps?|iter(?:ation)?|batch)|current_steps?|num_updates"
+    r"|(?:optimizer|optim|opt|update)_step|(?:time/)?total_timesteps",
+    r"steps?|updates?|iters?|iterations?|it|itr|(?:step|iter)_(?:num|idx|id|count)|n_iter"
+    r"|timesteps?|frames?",
     r"_step|batch(?:es)?|(?:mini[_-]?)?batch_?(?:idx|num|id)?",
     r"epochs?|ep|epoch_(?:num|idx|id)|round|pass|episodes?|global_ep(?:och|isode)",
 )

@@ -1,5 +1,6 @@
 """Gives each figure its key."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from truetally.keys import Role
 _PREFIXES = ("", "valid/", "test/", "epoch/")
 _A_PART_BESIDE_OTHERS = ("nll_loss", "epoch/loss")
 _THE_LOSS_TOO = ("cost", "CrossEntropyLoss")
+_A_RETURN = re.compile("score|reward")
+_FALLEN = 0.8  # of its start, which a score that stands still does not reach by chance
 
 
 def keyed(selection: Selection, doubt: Callable[[str], object]) -> Selection:
@@ -75,6 +78,29 @@ def _better_keys(
             listed = " or ".join(map(repr, alike))
             doubt(f": the loss may be {listed}; name it with --loss KEY or loss=")
     return better
+
+
+def stand_ins(selection: Selection) -> dict[str, Role]:
+    """Return the role of what a log trains on, if it names neither a loss nor a reward.
+
+    That is an episode's score, or an error or a perplexity. A figure that is named only by its
+    split is a loss if it falls.
+    """
+    main, keys = selection.main, [key for rows in selection.training for key in rows.keys]
+    if any(
+        names.is_objective(key)
+        for rows in (*selection.training, *selection.others)
+        for key in rows.keys
+    ):
+        return {}
+    keys = [key for key in keys if not names.is_held_out(key)]
+    scores = [key for key in keys if _A_RETURN.search(key) and names.role(key) is Role.SCORE]
+    if scores and ("reward" in scores[0] or "episode" in (main.epoch or "").lower()):
+        return {scores[0]: Role.REWARD}
+    errors = [key for key in keys if names.role(key) in (Role.ERROR, Role.PERPLEXITY)]
+    values = merged(selection.training, "value")[1][0]
+    has_fallen = "valid/value" in main.keys.values() and values[-1] < _FALLEN * values[0]
+    return dict.fromkeys([*errors, *["value"] * int(has_fallen)][:1], Role.LOSS)
 
 
 def is_the_loss(name: str) -> bool:

@@ -4,56 +4,23 @@ The step is the training rows' counter. One that starts again each epoch is coun
 it is the epoch, and if rows do not each have their own, their number.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from truetally.errors import InputError
-from truetally.importers.names import AT_STEP, BATCH, LEADING, PLANNED, RANK, TOTAL
+from truetally.importers.counters import (
+    HOW_TO_CHOOSE,
+    Survey,
+    counts_batches,
+    is_a_length,
+    row_numbers,
+)
+from truetally.importers.names import AT_STEP, BATCH, PLANNED, RANK, TOTAL
 from truetally.importers.notices import Notices, Plan
 from truetally.importers.records import LINE, Floats, Ints, Records, as_steps, latest, merged
 from truetally.importers.selection import Selection, select, with_first_rows
-
-_HOW_TO_CHOOSE = "name it with --step KEY or step="
-
-
-class Survey:
-    """How a counter moves over some rows, beside the epoch if they have one."""
-
-    def __init__(self, records: Sequence[Records], counter: str | None, epoch: str | None = None):
-        loss = next((name for rows in records for name in rows.objectives), None)
-        _, (counts, epochs, totals, losses) = merged(
-            records, counter, epoch, f"{counter}{TOTAL}", loss
-        )
-        self.rows, usable = len(counts), ~np.isnan(as_steps(counts))
-        if not usable.all():
-            counts, epochs, losses = counts[usable], epochs[usable], losses[usable]
-        self.unusable = self.rows - len(counts)
-        moves, begins = np.diff(counts), epochs[1:] > epochs[:-1]
-        # What the counter does when an epoch begins.
-        self.resets, self.carries = (
-            int((begins & (moves <= 0)).sum()),
-            int((begins & (moves > 0)).sum()),
-        )
-        self.rises = int((begins | (moves > 0)).sum())
-        self.falls = int((~begins & (moves < 0)).sum())
-        self.repeats = int((~begins & (moves == 0)).sum())
-        self.copies = int(((moves == 0) & (losses[1:] == losses[:-1])).sum())
-        self.most = float(counts.max(initial=0))
-        self.starts_at_zero = bool(counts[:1].size and counts[0] == 0)
-        self.first_epoch = 0 if (epochs == 0).any() else 1
-        self.has_total = bool((totals > 0).any())
-
-    @property
-    def counts(self) -> bool:
-        """Whether it goes as a counter does, restarts and several ranks' copies apart."""
-        is_steady = self.rises > 1.5 * self.falls or self.repeats > self.rises >= self.falls
-        return self.unusable <= self.rows // 10 and (is_steady or not self.falls)
-
-    @property
-    def starts_each_epoch(self) -> bool:
-        return self.resets > self.carries
 
 
 class Numbering:
@@ -64,13 +31,8 @@ class Numbering:
         self.counter = main.named(chosen) if chosen else main.counter or main.epoch
         if main.format.is_explicit and not (chosen and main.format.is_general):
             self.counter = main.format.step
-        elif chosen is None and _is_a_length(main):
+        elif chosen is None and is_a_length(main):
             self.counter = main.epoch
-        elif self.counter is None and chosen is None:
-            for name in (LEADING, RANK):  # "10: loss 2.5" looks like srun's prefix
-                own = Survey([main], name)
-                if own.rises > max(1, 0.9 * (own.rows - 1)) and (name == LEADING or not own.falls):
-                    self.counter = name
         self.selection = select(records, main, self.counter)
         epoch = main.epoch if main.epoch != self.counter else None
         self.survey = survey = Survey(self.selection.training, self.counter, epoch)
@@ -81,6 +43,10 @@ class Numbering:
             )
         is_batch = main.counters.get(self.counter or "") == BATCH and survey.has_total
         self._is_per_epoch = survey.starts_each_epoch or (is_batch and not survey.carries)
+        is_open = not (chosen or main.epoch) and main.format.is_general
+        self._goes_on = is_open and counts_batches(self.selection.training, self.counter)
+        self._goes_on &= not self._is_per_epoch
+        self._is_per_epoch |= self._goes_on
         self._is_per_epoch &= not main.format.is_explicit or main.format.is_general
         self.unit = self._unit()
         if self.unit == "row":
@@ -101,15 +67,20 @@ class Numbering:
         """Yield what the user should know of the choice, to follow the log's name."""
         main, candidates = self._main, self._candidates() if self.unit == "row" else ""
         if candidates:
-            advice = f". {candidates}; {_HOW_TO_CHOOSE}" if candidates.startswith("It") else ""
+            advice = f". {candidates}; {HOW_TO_CHOOSE}" if candidates.startswith("It") else ""
             yield f" does not give its rows' steps, so they are numbered from 1{advice}"
         kind = main.counters.get(self.counter or "")
+        if self._goes_on and kind != BATCH:
+            yield (
+                f": {self.counter!r} starts again while the loss goes on, so it is taken to count "
+                f"within an epoch. If those are separate runs, {HOW_TO_CHOOSE}"
+            )
         rivals = [name for name, other in main.counters.items() if other == kind]
         is_open = self._chosen is None and main.format.step is None and self.unit == "step"
         if is_open and len({main[name][-1] for name in rivals}) > 1:
             yield (
                 f": the step may be {' or '.join(map(repr, rivals))}. The first is used; for "
-                f"another, {_HOW_TO_CHOOSE}"
+                f"another, {HOW_TO_CHOOSE}"
             )
 
     def _candidates(self) -> str:
@@ -117,11 +88,12 @@ class Numbering:
         rising = [name for name, s in surveys.items() if s.counts and s.rises > s.repeats]
         return f"It may be {' or '.join(map(repr, rising))}" if rising else "No figure counts up"
 
-    def numbered(self, notices: Notices) -> Selection:
+    def numbered(self, notices: Notices, doubt: Callable[[str], object]) -> Selection:
         """Return the rows with `AT_STEP` in the place of their counters, if they have a step."""
         training = self.selection.training
-        at, (epochs,) = merged(training, self._main.epoch)
-        numbers = _row_numbers(epochs, at, notices.starts) if self.unit == "row" else epochs
+        if self.unit == "row":
+            at = merged(training)[0]
+            numbers = row_numbers(training, self._main.epoch, notices.starts, doubt)
         placed = []
         for rows in training:
             steps = (
@@ -132,8 +104,17 @@ class Numbering:
             planned = {PLANNED: p} if (p := self._planned(rows, notices.plans)) is not None else {}
             placed.append(self._stripped(rows, self.counter).plus({AT_STEP: steps} | planned))
         others = []
+        wholes = [r for r in self.selection.others if r.is_held_out and r.losses and not r.counter]
         for rows in self.selection.others:
             counter = self._counter_of(rows)
+            if (
+                counter
+                and self._is_per_epoch
+                and not _fit(self._steps(rows, counter), rows, placed)
+            ):
+                if rows.is_held_out and wholes:
+                    continue  # a validation's batches, beside the figure for all of them
+                counter = None
             steps_if_any = {AT_STEP: self._steps(rows, counter)} if counter else {}
             others.append(self._stripped(rows, counter).plus(steps_if_any))
         return replace(self.selection, training=placed, others=others)
@@ -175,7 +156,7 @@ class Numbering:
         if not self._is_per_epoch:
             return counts
         survey, totals = self.survey, rows.get(f"{counter}{TOTAL}")
-        length = np.full(len(rows), survey.most + (survey.starts_at_zero and not survey.has_total))
+        length = self._longest(rows) + (survey.starts_at_zero and not survey.has_total)
         length = np.where(totals >= counts, totals, length)  # each run has its own
         if rows.epoch:
             passed = np.maximum(0, np.floor(rows[rows.epoch]) - survey.first_epoch)
@@ -183,6 +164,14 @@ class Numbering:
             at, (all_counts,) = merged(self.selection.training, counter)
             passed = latest(at, np.cumsum(np.diff(all_counts, prepend=0) < 0, dtype=float), rows.at)
         return as_steps(counts + passed * length)
+
+    def _longest(self, rows: Records) -> Floats:
+        """Return the highest count of the run that each row is in."""
+        at, (counts, epochs) = merged(self.selection.training, self.counter, self._main.epoch)
+        is_new = (np.diff(epochs) < 0) & (epochs[1:] <= self.survey.first_epoch)
+        starts = np.append(0, np.flatnonzero(is_new) + 1)
+        most = np.fmax.reduceat(as_steps(counts), starts)
+        return latest(np.append(0, at[starts[1:]]), most, rows.at)
 
     def _planned(self, rows: Records, plans: Sequence[Plan]) -> Floats | None:
         if self.unit == "row":
@@ -199,27 +188,11 @@ class Numbering:
         return planned if (planned > 0).any() else None
 
 
-def _is_a_length(rows: Records) -> bool:
-    """Say whether steps are each episode's own: it has one row, and they go up and down."""
-    counter, epoch = rows.counter, rows.epoch
-    if not counter or not epoch or counter + TOTAL in rows:
-        return False
-    begins, falls = np.diff(rows[epoch]) > 0, np.diff(rows[counter]) < 0
-    is_named = counter.lower().endswith("steps") or "episode" in epoch.lower()
-    return is_named and bool((begins & falls).any() and begins.mean() > 0.9)
-
-
-def _row_numbers(epochs: Floats, at: Ints, starts: Sequence[int]) -> Floats:
-    """Number rows from 1, and anew where another run begins.
-
-    That is where the epoch goes back, or without epochs, after a line that announces training.
-    """
-    numbers, is_new = np.arange(len(epochs), dtype=np.float64), np.diff(epochs, prepend=0) < 0
-    if np.isnan(epochs).all():
-        begun = np.searchsorted(starts, at // LINE)
-        is_new = np.diff(begun, prepend=begun[:1]) > 0
-    is_new &= is_new.mean() < 1 / 3  # or else the epochs are in no order
-    return numbers + 1 - np.maximum.accumulate(numbers * is_new)
+def _fit(steps: Floats, rows: Records, training: Sequence[Records]) -> bool:
+    """Say whether most rows' steps lie between those of training's rows above and beneath them."""
+    at, (trained,) = merged(training, AT_STEP)
+    around, places = np.concatenate([[0], trained, [np.inf]]), at.searchsorted(rows.at)
+    return bool(((around[places] <= steps) & (steps <= around[places + 1])).mean() >= 0.5)
 
 
 def _or_stated(totals: Floats, plans: Sequence[Plan], unit: str, at: Ints) -> Floats:

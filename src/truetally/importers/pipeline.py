@@ -9,9 +9,10 @@ from truetally.errors import InputError, warn
 from truetally.importers import names
 from truetally.importers.attempts import attempts
 from truetally.importers.context import corrected
-from truetally.importers.formats.loops import TEXT
-from truetally.importers.naming import keyed
-from truetally.importers.numbering import Numbering, Survey
+from truetally.importers.counters import Survey, with_counters
+from truetally.importers.formats.loops import COLUMNS, TEXT
+from truetally.importers.naming import keyed, stand_ins
+from truetally.importers.numbering import Numbering
 from truetally.importers.records import Log
 from truetally.importers.selection import main_rows
 from truetally.importers.text import Choice, Text
@@ -37,6 +38,10 @@ def runs_of(log: Log, text: Text, file: Path, choice: Choice) -> tuple[str, list
     if main is not None and not main.counter and not choice.step:
         records = main.format.add_steps(records)
         main = main_rows(records, choice)
+    doubts: list[str] = []
+    if main is not None and not choice.step and not main.format.is_explicit:
+        records = with_counters(records, main, doubts.append)
+        main = main_rows(records, choice)
     if main is None:
         return None
     if main.format.is_explicit and not main.format.is_general and not log.name:
@@ -47,17 +52,21 @@ def runs_of(log: Log, text: Text, file: Path, choice: Choice) -> tuple[str, list
         raise InputError(f"{file}: {error}") from None
     if not _is_a_run(numbering, replace(log, records=records), text, file, choice):
         return None
-    for doubt in numbering.doubts():
+    doubts += numbering.doubts()
+    numbered = numbering.numbered(log.notices, doubts.append)
+    selection = keyed(numbered, (lambda _: None) if choice.loss else doubts.append)
+    for doubt in doubts:
         warn(f"{file}{doubt}")
-    numbered = numbering.numbered(log.notices)
-    selection = keyed(numbered, lambda doubt: None if choice.loss else warn(f"{file}{doubt}"))
     timeline = Timeline(selection, log.notices.errors)
     if (count := timeline.unexplained_resumes(log.notices.errors)) >= _MANY_RESUMES:
         warn(
             f"{file}: the step goes back {count:,} times with no failure before it. These are read "
             "as resumes, but if several jobs wrote to this file, their rows are mixed"
         )
-    found = list(attempts(timeline, replace(log, records=records), main.format, numbering.unit))
+    kind = replace(
+        main.format, roles={**main.format.roles, **({} if choice.loss else stand_ins(selection))}
+    )
+    found = list(attempts(timeline, replace(log, records=records), kind, numbering.unit))
     return (main.format.name, found) if found else None
 
 
@@ -84,7 +93,8 @@ def _is_a_run(numbering: Numbering, log: Log, text: Text, file: Path, choice: Ch
     if numbering.unit != "row":
         is_most_of_it = 3 * survey.rows >= text.lines or bool(log.notices.errors)
         is_enough = survey.rises >= (1 if is_most_of_it or main.format is not TEXT else 2)
-        return is_enough or (is_most_of_it and survey.rows == 1) or goes_on
+        is_lone = survey.rows == 1 and (is_most_of_it or main.format is COLUMNS)
+        return is_enough or is_lone or goes_on
     if main.counters and not survey.counts and survey.unusable < survey.rows / 2:
         return False  # as in a table with a row for each run
     telling = sum(names.tells_of_training(name) or name in main.counters for name in main.keys)

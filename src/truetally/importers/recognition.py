@@ -11,11 +11,12 @@ import regex
 from truetally.importers import names
 from truetally.importers.failures import rank_of
 from truetally.importers.formats import FORMATS, huggingface, loops
-from truetally.importers.names import LEADING, RANK, TOTAL
+from truetally.importers.names import RANK, TOTAL, UNNAMED
 from truetally.importers.records import Format, Record, Row
 from truetally.importers.syntax import bars, columns, mappings
+from truetally.importers.syntax.languages import in_english
 from truetally.importers.syntax.numbers import NUMBER, number, value_of
-from truetally.importers.syntax.pairs import in_english, pairs
+from truetally.importers.syntax.pairs import counts, pairs
 from truetally.runlog.lines import plain
 
 BROKEN = Record(loops.JSON, {})
@@ -24,7 +25,8 @@ SPLIT = "\0split "
 
 # Most other lines are passed over at once, as they have none of these.
 _WORDS = r"loss|step|epoch|iter|val|test|acc|rew|ppl|perplex|score|cost|round|train|bleu|prec@"
-_WORDS += r"|f1|auc|mse|iou|batch|episod|update|return|xent|psnr|dice|\b(?:ep|itr?|dev)\W{1,3}\d"
+_WORDS += r"|f1|auc|mse|iou|batch|episod|update|return|xent|mae|error|psnr|dice"
+_WORDS += r"|\b(?:ep|itr?|dev)\W{0,3}\d"
 _TRAINING_BAR = re.compile(r"(?:train(?:ing)?(?: progress| steps)?|steps?)?:?", re.IGNORECASE)
 _QUOTED = re.compile(r""" {0,99}(?:[rf]?["']|#(?!#)|//|>>>|\+ )|.*\bprint\(| {4,99}return \S+$""")
 _CLOSING = re.compile(r"finish|done|complet|\bend|took|sav|improve|best|load|resum", re.IGNORECASE)
@@ -40,12 +42,13 @@ _RESULTS = re.compile(
 )
 _A_LOSS = re.compile(
     r"(?<![\w/])([\w/]{0,40}loss\w{0,40})(?: value)?[^\w\n]{1,8}"
-    r"(?:is |of |was |tensor\()?(?:\d*\.\d|nan|inf\b)",
+    r"(?:is |of |was |tensor\()?(?:\d*\.\d(?!\d*ms)|nan|inf\b)",
     re.IGNORECASE,
 )
 _IN_A_PATH = re.compile(r"[\w.=-]{0,99}\.[a-z][a-z\d]{1,11}(?!\S)")  # a checkpoint's name
 _A_FIGURE = re.compile(r"\d|nan|inf", re.IGNORECASE)
-_LEADING = re.compile(r" *[\[(]?(\d{1,15})[\])]?[\s,|]")
+_LONE_COUNT = re.compile(r"[^\w.]{0,40}\d{1,15}(?: ?/ ?\d{1,15})?[^\w.,%]{0,40}")
+_ROW_START = re.compile(r"(?i)(?<=\d)(?=(?:epoch|step|iter\w{0,5})\W{1,3}\d)")
 _ITEM = re.compile(rf"""(?:^ *|\{{)['"]([^'"]{{1,99}})['"]: (?=\S*[.n])({NUMBER})[,}}]?$""")
 _LONGEST_TEXT = 100_000
 _LONGEST_HEADING = 160
@@ -81,7 +84,8 @@ def shows_a_loss(line: str) -> bool:
     found = _A_LOSS.finditer(line, 0, _LONGEST_TEXT)
     loss = next((each for each in found if names.role(each[1]).is_loss), None)
     is_in_a_path = loss and _IN_A_PATH.match(line, loss.end())
-    return bool(loss) and not is_in_a_path and not _QUOTED.match(plain(line))
+    looks_back = loss and _LOOKS_BACK.search(line, 0, loss.end(1)) and loss[0][-1].isdigit()
+    return bool(loss) and not is_in_a_path and not looks_back and not _QUOTED.match(plain(line))
 
 
 class Recogniser:
@@ -123,8 +127,12 @@ class Recogniser:
             return []
         if row := columns.cells(text) or columns.header(text):
             return [Record(loops.COLUMNS, row)]
-        text = in_english(text)
-        return list(self._text(text)) if self._words.search(text.lower()) else []
+        if _LONE_COUNT.fullmatch(text):
+            return [Record(loops.HEADING, counts(text, UNNAMED[-1:]))]
+        if not self._words.search((text := in_english(text)).lower()):
+            return []
+        # A loop may write its rows with no line feed between them.
+        return [record for part in _ROW_START.split(text) for record in self._text(part)]
 
     def _mapping(self, before: str, text: str) -> list[Record]:
         fields = mappings.decoded(text)
@@ -142,8 +150,6 @@ class Recogniser:
     def _text(self, text: str) -> Iterator[Record]:
         row = pairs(text) if _A_FIGURE.search(text) else {}
         if self._is_telling(row):
-            if (count := _LEADING.match(text)) and not any(map(names.counter, row)):
-                row[LEADING] = int(count[1])
             start = _A_LOSS.search(text)
             looks_back = _LOOKS_BACK.search(text, 0, start.end(1) if start else len(text))
             yield Record(loops.TEXT, row, "remark" if looks_back else "row")

@@ -20,23 +20,32 @@ class Processes(NamedTuple):
     odd: Flags
 
 
-def processes(steps: Floats, losses: Floats, ranks: Floats, after_failure: Flags) -> Processes:
-    """Look at the training rows, in the order printed."""
+def processes(
+    steps: Floats, losses: Floats, ranks: Floats, after_failure: Flags, *, is_printed_once: bool
+) -> Processes:
+    """Look at the training rows, in the order printed, of which a bar would have several alike."""
     found = Processes([0], np.zeros(len(steps), bool), _odd(steps))
     moves = np.diff(steps)
     rises, falls, repeats = (int(each.sum()) for each in (moves > 0, moves < 0, moves == 0))
+    # Ranks would repeat later steps too, so these are runs that ended after their first row.
+    again = np.flatnonzero(moves == 0) + 1
+    is_relaunch = is_printed_once and rises > 1 and (steps[again] == steps.min()).all()
+    relaunches = {i for i in again.tolist() if losses[i] != losses[i - 1]} if is_relaunch else set()
+    repeats -= len(relaunches)
     # A table that was sorted by something else is one run.
-    if not falls or (falls > 2 and rises <= falls and repeats <= rises):
+    if not (falls or relaunches) or (falls > 2 and rises <= falls and repeats <= rises):
         return found
     # Ranks that print without their names, and out of turn. Else these are short runs.
-    is_mixed = repeats + falls > max(1, rises // 4) and (repeats > 0 or steps.max() > 3)
+    is_mixed = repeats + falls > max(1, rises // 4)
     twins, has_copies = _twins(steps, losses), False
     recent: list[float] = []
     by_rank: dict[float, float] = {}
     for index, (step, rank) in enumerate(
         zip(steps.data, np.nan_to_num(ranks, nan=-1).data, strict=True)
     ):
-        if recent and step < recent[-1]:
+        if index in relaunches and rank < 0:
+            found.starts.append(index)
+        elif recent and step < recent[-1]:
             # A seeded run repeats its figures too, which is the likelier just after a failure.
             start = found.starts[-1]
             is_copy = twins[index] >= start and (has_copies or not after_failure[index])
@@ -46,7 +55,7 @@ def processes(steps: Floats, losses: Floats, ranks: Floats, after_failure: Flags
             if rank >= 0 and by_rank.get(rank, step) <= step and not after_failure[index]:
                 found.copies[index], found.odd[index], by_rank[rank] = True, False, step
                 continue
-            if is_mixed and step in recent:
+            if is_mixed and step in recent and (step > steps[start] or 2 * repeats >= rises):
                 found.odd[index] = False
                 continue
             if found.odd[index]:

@@ -57,7 +57,8 @@ def main_rows(records: Sequence[Records], choice: Choice) -> Records | None:
         is_plain = rows.measures or {"value", "valid/value"} <= set(rows.keys.values())
         is_chosen = rows.named(choice.loss) or rows.named(choice.step)
         is_explicit = rows.format.is_explicit and rows.format.step in rows
-        return bool(is_chosen or is_explicit or rows.objectives or (rows.counters and is_plain))
+        has_curve = rows.objectives or (rows.losses and len(rows) >= _RECURRENT)
+        return bool(is_chosen or is_explicit or has_curve or (rows.counters and is_plain))
 
     possible = (r for r in records if r.format is not PROGRESS and r.standing != "stray")
     return max(filter(is_possible, possible), key=merit, default=None)
@@ -79,13 +80,12 @@ def select(records: Sequence[Records], main: Records, counter: str | None) -> Se
     found = Selection(main, [], [], [])
     marks = set(main.objectives or main.measures)
     used = (rows for rows in records if rows.standing != "stray")
-    is_validated = any(names.is_held_out(rows.keys[n]) for rows in used for n in rows.losses)
+    validated = {r.format for r in used for n in r.losses if names.is_held_out(r.keys[n])}
     for rows in records:
-        if rows.format is PROGRESS or (
-            rows.format is BARS and main.format is not BARS and rows.standing != "stray"
-        ):
+        is_printed = validated - {BARS} if rows.is_held_out else main.format is not BARS
+        if rows.format is PROGRESS or (rows.format is BARS and is_printed):
             continue  # beside printed rows, a bar only repeats them
-        if rows.standing == "stray" and is_validated:
+        if rows.standing == "stray" and validated:
             continue  # a validation's batches, beside the figure for all of them
         if rows is not main and (rows.standing == "stray" or not _belongs(rows, main)):
             found.strays.append(rows)
@@ -120,7 +120,8 @@ def _belongs(rows: Records, main: Records) -> bool:
     if rows.format is TABLE:  # a row whose counter is spoiled has no place
         return bool(rows.counters) or not (main.counters and rows.objectives)
     if rows.format is TEXT:
-        return not main.format.is_alone
+        is_a_test = rows.losses and all(rows.keys[n].startswith("test/") for n in rows.measures)
+        return not main.format.is_alone or bool(is_a_test)
     if rows.format is JSON and not rows.counters and rows.format is not main.format:
         return len(rows) > 1 and not (main.format.signs and main.format.is_alone)
     return rows.format is not JSON or bool(rows.counters) or len(rows) > 1

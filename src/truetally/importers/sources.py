@@ -61,8 +61,7 @@ def _stored(store: Store, damage: Damage, choice: Choice) -> Parsed:
 
 def _written(damage: Damage, choice: Choice) -> Parsed:
     file = damage.file
-    # With `newline=None` the return that redraws a progress bar ends a line too.
-    with open_text(file, errors="replace", newline=None) as stream:
+    with open_text(file, errors="replace", newline="") as stream:
         rest = blocks(stream, damage)
         first = next(rest, Block(1, ""))
         if _is_our_own(first, file):
@@ -70,11 +69,15 @@ def _written(damage: Damage, choice: Choice) -> Parsed:
             return OWN_FORMAT, native.parse(chain([first], rest), damage)
         if notebook.START.match(first.text) or file.suffix == ".ipynb":
             shown = notebook.outputs("".join(block.text for block in chain([first], rest)), file)
-            text = read_lines(blocks(io.StringIO(shown + "\n", None), damage), damage, choice)
+            text = read_lines(blocks(io.StringIO(shown + "\n", ""), damage), damage, choice)
             text.code = ()
         else:
             text = read_text(first, rest, damage, choice)
     name, found = _runs(text, file, choice)
+    for attempt in found:
+        attempt.errors = [replace(e, line=damage.in_an_editor(e.line)) for e in attempt.errors]
+        if unused := attempt.unused:
+            attempt.unused = replace(unused, line=damage.in_an_editor(unused.line))
     # Without rows, only a failure near the end shows that the program did not go on.
     errors = [error for log in text.logs for error in log.notices.errors[-1:]]
     has_failed = any(text.end - e.line < _NEAR_THE_END for e in errors) and not text.is_source(file)

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from truetally.importers import names
+from truetally.importers.formats.loops import COLUMNS, TEXT
 from truetally.importers.names import AT_STEP, RANK, RESUMED
-from truetally.importers.records import LINE, Flags, Floats, Records, as_steps, latest, merged
+from truetally.importers.records import LINE, Flags, Floats, Ints, Records, as_steps, latest, merged
 from truetally.importers.restarts import processes
 from truetally.importers.selection import Selection
+from truetally.keys import Role
 from truetally.runlog.printed import Column, PrintedRows
 from truetally.runlog.run import Failure, Restart
 
@@ -22,6 +24,7 @@ from truetally.runlog.run import Failure, Restart
 _REMARK, _WITHOUT_STEP, _WITH_STEP, _TRAINING, _NOT_FINITE = range(5)
 _STANDING = "\0standing"
 _LONG_AFTER = 10  # strides, for a log that begins with a resume
+_MOST_RANKS = 1 << 14  # a larger number in brackets names something else
 _BATCHES = 3  # figures at each step
 
 
@@ -75,7 +78,8 @@ class Timeline:
         at, (steps, losses, ranks, named) = merged(signed, AT_STEP, "\0loss", RANK, "rank")
         after_failure = np.zeros(len(at) + 1, bool)
         after_failure[at.searchsorted([error.line * LINE for error in errors])] = True
-        found = processes(steps, losses, np.fmax(ranks, named), after_failure)
+        once = all(rows.format in (TEXT, COLUMNS) for rows in training)
+        found = processes(steps, losses, np.fmax(ranks, named), after_failure, is_printed_once=once)
         self._starts, self._first_steps = (
             at[found.starts[: len(at)]],
             steps[found.starts[: len(at)]],
@@ -98,16 +102,19 @@ class Timeline:
         if AT_STEP not in rows:
             is_resumed = first > _LONG_AFTER * (second - first) > 0
             rows = rows.plus({AT_STEP: np.where(is_early, first * is_resumed, now)})
-            if RANK not in rows and _is_of_batches(rows.where(~is_early)):
+            if RANK not in rows and _is_of_batches(rows.where(~is_early), self._at):
                 self.dropped.append(rows)
                 return
         elif not rows.format.is_explicit:
             rows = rows.plus(
                 {AT_STEP: np.where(is_early & (rows[AT_STEP] > first), np.nan, rows[AT_STEP])}
             )
-        # What comes before training and measures nothing is a setting.
-        is_setting = is_early & (not rows.measures and standing == _WITHOUT_STEP)
-        is_kept = ~is_setting & ~np.isnan(rows[AT_STEP])
+        # What comes before training is a setting, unless it is measured again or is a whole loss.
+        is_whole = any(names.role(key) in (Role.LOSS, Role.VALIDATION_LOSS) for key in rows.keys)
+        is_measured = is_whole or rows.is_held_out or (rows.measures and not is_early.all())
+        if standing == _WITHOUT_STEP and not is_measured:
+            rows, now = rows.where(~is_early), now[~is_early]
+        is_kept = ~np.isnan(rows[AT_STEP])
         if not is_kept.all():
             self.dropped.append(rows.where(~is_kept))
             rows, now = rows.where(is_kept), now[is_kept]
@@ -128,7 +135,10 @@ class Timeline:
                 if runs
                 else slice(0)
             )
-            if ((self._steps[own] > 0) & (self._steps[own] < step)).any():
+            # One that begins a stride from 0 is new, however early the last run began to log.
+            opening = self._steps[slice(*self._at.searchsorted(starts[process : process + 2]))][:3]
+            is_fresh = len(opening) == 3 and step > 1 and (np.diff(opening) == step).all()
+            if ((self._steps[own] > 0) & (self._steps[own] < step)).any() and not is_fresh:
                 runs[-1].append(process)
             else:
                 runs.append([process])
@@ -193,8 +203,10 @@ class Timeline:
         best = order[np.diff(steps[order], append=np.inf) > 0]
         used = values[best][steps[best].searchsorted(steps)]
         lost = at[~np.isclose(values, used, rtol=1e-3, equal_nan=True)]
+        ranks = np.fmax(*merged(holders, RANK, "rank")[1])
+        has_ranks = np.fmin.reduce(ranks) < np.fmax.reduce(ranks) < _MOST_RANKS
         for rows in holders if is_loss and len(lost) else ():
-            if RANK not in rows and "rank" not in rows and not rows.format.is_redrawn:
+            if not (has_ranks or rows.format.is_redrawn):
                 self.dropped.append(rows.where(np.isin(rows.at, lost)))
         return steps[best], values[best]
 
@@ -220,9 +232,10 @@ def _between(records: list[Records], start: int, stop: int) -> list[Records]:
     return [rows for rows in parts if len(rows)]
 
 
-def _is_of_batches(rows: Records) -> bool:
-    """Say whether rows give many different figures at each step, as a validation's batches do."""
+def _is_of_batches(rows: Records, training: Ints) -> bool:
+    """Say whether rows give many figures after one of training's, as a validation's batches do."""
     if not rows.is_held_out:
         return False
-    pairs = np.column_stack([rows[AT_STEP], rows[rows.measures[0]]])
-    return len(np.unique(pairs, axis=0)) >= _BATCHES * len(np.unique(rows[AT_STEP])) > 0
+    places = training.searchsorted(rows.at)
+    pairs = np.column_stack([places, rows[rows.measures[0]]])
+    return len(np.unique(pairs, axis=0)) >= _BATCHES * len(np.unique(places)) > 0

@@ -15,11 +15,12 @@ HOST = "host/"  # before a figure that a trainer logged, and of which the run lo
 SPLITS = (
     dict.fromkeys(("train", "training", "tr", "trn"), "train")
     | dict.fromkeys(("val", "vali", "valid", "validation", "validate", "validating"), "valid")
-    | dict.fromkeys(("dev", "eval", "evaluation", "evaluate", "evaluating"), "valid")
+    | dict.fromkeys(("dev", "cv", "eval", "evaluation", "evaluate", "evaluating"), "valid")
     | dict.fromkeys(("test", "testing"), "test")
 )
 _SPLIT_WORD = "|".join(SPLITS)
 _SPLIT_FIRST = re.compile(rf"((?:avg|average|mean|best|total|epoch)_)?({_SPLIT_WORD})[_/](.+)")
+_SPLIT_WITHIN = re.compile(rf"(.+[_/])({_SPLIT_WORD})[_/](loss|acc|accuracy)")
 _SPLIT_LAST = re.compile(rf"(.+)[_/]({_SPLIT_WORD})")
 _BETWEEN_WORDS = re.compile(r"(?<=[a-z])(?=[A-Z][a-z])|(?<=\w)[ -](?=\w)")
 _SUMMARY = re.compile(r"(?<![a-z])best_|^run/")
@@ -77,8 +78,13 @@ _NAMES: tuple[tuple[Role, tuple[str, ...]], ...] = (
     (
         Role.LOSS,
         (
-            *("loss", "total_?loss|loss[_/](train/)?(total|all)", "nll_loss|lm_loss", "epoch/loss"),
-            "(avg|average|mean|running|batch|step|epoch|current)_?loss|loss_(avg|mean)|losses",
+            *(
+                "loss",
+                "tot(al)?_?loss|loss[_/](train/)?(total|all)(_loss)?",
+                "nll_loss|lm_loss",
+                "epoch/loss",
+            ),
+            "(avg|av[er]|average|mean|running|batch|step|epoch|current)_?loss|loss_(avg|mean)|losses",
         ),
     ),
     (Role.LOSS_PART, (_A_LOSS,)),
@@ -87,7 +93,8 @@ _NAMES: tuple[tuple[Role, tuple[str, ...]], ...] = (
         Role.LOSS_PART,
         (
             "((avg|mean)_)?(xent|b?ce|nll|ctc|cross_?entropy|cost|objective|criterion)"
-            r"|[dg]_(gan\w*|l1|real|fake|adv|vgg|[ab])|(cycle|idt)_[ab]|err[dg]|l_[a-z_]+",
+            r"|[dg]_(gan\w*|l1|real|fake|adv|vgg|[ab])|(cycle|idt)_[ab]|err[dg]|l_[a-z_]+"
+            r"|\w+_loss_(metric|value|avg|mean|ema)",
         ),
     ),
     (Role.LEARNING_RATE, ("lr", "learning_rate")),
@@ -151,7 +158,7 @@ def split_of(name: str) -> tuple[str | None, str]:
     >>> split_of("avg_val_loss"), split_of("loss/train"), split_of("lr")
     (('valid', 'avg_loss'), ('train', 'loss'), (None, 'lr'))
     """
-    if match := _SPLIT_FIRST.fullmatch(name):
+    if match := _SPLIT_FIRST.fullmatch(name) or _SPLIT_WITHIN.fullmatch(name):
         return SPLITS[match[2]], (match[1] or "") + match[3]
     if match := _SPLIT_LAST.fullmatch(name):
         return SPLITS[match[2]], match[1]

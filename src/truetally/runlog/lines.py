@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+import numpy as np
+
 from truetally import limits
 from truetally.errors import warn
 from truetally.files import READ_ERRORS, unreadable
@@ -33,11 +35,28 @@ class Damage:
         self.count = 0
         self._first = 0
         self.excess = ""
+        self._redrawn: list[np.ndarray] = []
+
+    def redrawn(self, number: int, text: str) -> str:
+        """Return a text, from line `number` on, with each return as the end of a line."""
+        text = text.replace("\r\n", "\n")
+        if "\r" not in text:
+            return text
+        characters = np.frombuffer(text.encode(errors="replace"), np.uint8)
+        ends = characters[(characters == ord("\r")) | (characters == ord("\n"))]
+        self._redrawn.append(number + np.flatnonzero(ends == ord("\r")))
+        return text.replace("\r", "\n")
+
+    def in_an_editor(self, number: int) -> int:
+        """Return a line's number among those that end in a line feed, as `grep -n` gives it."""
+        return number - sum(int(ends.searchsorted(number)) for ends in self._redrawn)
 
     def note(self, number: int, excess: str = "") -> None:
         self.count += 1
         self._first = min(self._first or number, number)
-        self.excess = self.excess or (excess and f"{self._unit} {number} {excess}")
+        self.excess = self.excess or (
+            excess and f"{self._unit} {self.in_an_editor(number)} {excess}"
+        )
 
     def add(self, other: "Damage") -> None:
         if other.count:
@@ -48,7 +67,8 @@ class Damage:
         if self.count:
             warn(
                 f"{self.file}: skipped {self.count} damaged {self._unit}(s), "
-                f"the first at {self._unit} {self._first}{self.excess and f'; {self.excess}'}"
+                f"the first at {self._unit} {self.in_an_editor(self._first)}"
+                f"{self.excess and f'; {self.excess}'}"
             )
 
 
@@ -60,7 +80,10 @@ class Block(NamedTuple):
 
 
 def blocks(text: TextIO, damage: Damage) -> Iterator[Block]:
-    """Yield a text in blocks, without colour codes. A line beyond the limit comes out blank."""
+    """Yield a text in blocks, without colour codes. A line beyond the limit comes out blank.
+
+    The return that redraws a progress bar ends a line too, if the text has `newline=""`.
+    """
     longest, excess = _line_limit(damage.file)
     number, so_far = 1, 0
     try:
@@ -68,11 +91,13 @@ def blocks(text: TextIO, damage: Damage) -> Iterator[Block]:
             so_far += len(block)
             rest = text.readline(longest)
             if len(rest) == longest:
-                while rest and not rest.endswith("\n"):
+                while rest and not rest.endswith(("\n", "\r")):
                     rest = text.readline(_BLOCK)
+                block = damage.redrawn(number, block)
                 damage.note(number + block.count("\n"), excess)
                 block, rest = block[: block.rfind("\n") + 1], "\n"
-            block = (block + rest).replace("\N{NO-BREAK SPACE}", " ")  # from a log that was pasted
+            block = damage.redrawn(number, block + rest)
+            block = block.replace("\N{NO-BREAK SPACE}", " ")  # from a log that was pasted
             yield Block(number, _COLOUR.sub("", block) if "\x1b" in block else block)
             number += block.count("\n")
     except READ_ERRORS as error:

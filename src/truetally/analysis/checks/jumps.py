@@ -11,6 +11,7 @@ from truetally.analysis.checks.spikes import Rise
 from truetally.analysis.curves import Curve, Curves
 from truetally.analysis.finding import Finding, at_steps, shown
 from truetally.analysis.noise import noise
+from truetally.analysis.noise import rise as change
 from truetally.keys import Role
 
 _FEWEST_VALUES = 3
@@ -21,6 +22,7 @@ _BY_DESIGN = 1.0
 _RESTART = 2  # times the learning rate before it
 _UNHARMED = 0.05  # the share by which validation may worsen, beyond its noise
 _UNHARMED_NOISES = 2
+_OPENING = 0.02  # of an epoch
 
 # Two kinds of data in turn make two levels. A spike has a peak, and its height is by chance.
 _FEWEST_VISITS = 3
@@ -33,6 +35,7 @@ _WILD = 8  # times; the noisiest small batches give about 4
 _WILD_LOG_NOISE = 0.5  # from one value to the next, which a trend has not
 _CLEAR_OF_ZERO = 0.5  # under it, batches that are nearly solved give any ratio
 _NO_TREND = (0.6, 4)  # the later level over the first
+_FALLING = 4  # standard errors
 
 
 def find(curves: Curves) -> Iterator[Finding]:
@@ -59,6 +62,7 @@ def _in_training(curves: Curves, loss: Curve) -> Iterator[Finding]:
     if visits:
         yield _two_levels(loss, visits)
     sound = [rise for rise in rises if rise in visits or _is_by_design(curves, loss, rise)]
+    sound += [rise for rise in rises if _opens_an_epoch(curves, loss, rise)]
     if lost and not any(rise.stop == len(loss) for rise in sound):
         yield lost
         rises = [r for r in rises if r.stop < len(loss) and loss.step(r.stop) < lost.step]
@@ -102,6 +106,18 @@ def _is_by_design(curves: Curves, loss: Curve, rise: Rise) -> bool:
     held_out = [*curves.validation_losses, *curves.validation_scores][:1]
     is_lasting = stop - start > 1 or stop == len(loss)
     return is_lasting and any(_is_unharmed(curves, c.finite, since, until) for c in held_out)
+
+
+def _opens_an_epoch(curves: Curves, loss: Curve, rise: Rise) -> bool:
+    """Many loops print the mean since the epoch began, which is at first that of a batch or two."""
+    if (epochs := curves.first("epoch")) is None or curves.run.exact or rise.stop == len(loss):
+        return False
+    own = np.interp(loss.steps, epochs.steps, epochs.values)
+    first, stop = own.searchsorted(own[rise.peak]), own.searchsorted(own[rise.peak], "right")
+    is_brief = rise.stop - first <= max(1, _OPENING * (stop - first)) < stop - first - 1
+    return bool(
+        is_brief and first and loss.values[rise.peak] < loss.values[0] and not (own % 1).any()
+    )
 
 
 def _is_unharmed(curves: Curves, valid: Curve, since: int, until: int) -> bool:
@@ -157,6 +173,8 @@ def _swings(loss: Curve) -> Finding | None:
     high = min(high, np.sort(later)[-_FEWEST_VALUES])  # a spike or two are no swings
     is_wild = low > _CLEAR_OF_ZERO and high > _WILD * low and noise(np.log(later)) > _WILD_LOG_NOISE
     if not is_wild or not _NO_TREND[0] < low / np.quantile(first, _SWING_ENDS[0]) < _NO_TREND[1]:
+        return None
+    if -change(np.log(loss.values), slice(half), slice(half, None)) > _FALLING:
         return None
     onset = int(np.argmax(loss.values > np.sqrt(low * high)))
     evidence = (

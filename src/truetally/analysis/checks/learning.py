@@ -221,7 +221,10 @@ def _stalled(curves: Curves, loss: Curve) -> Finding | None:
     early, part = math.ceil(_EARLY * len(loss)), len(loss) // 4
     begin, end = loss.values[:_LOST].max(), float(np.median(loss.values[-part:]))
     scatter = noise(loss.values[early:])
-    if not 0 < begin - end < _SMALL_FALL * begin or scatter > _STEADY * end:
+    # A held-out score that never moves shows that a larger fall taught nothing either.
+    is_frozen = any(len(c) > _LOST and not np.ptp(c.values[1:]) for c in curves.validation_scores)
+    most = 1 - _WELL_ABOVE_ZERO if is_frozen else _SMALL_FALL
+    if not 0 < begin - end < most * begin or scatter > _STEADY * end:
         return None
     low, high = _fall(loss, slice(2 * early, 2 * early + part), slice(-part, None))
     start = _arrival(loss, end, max(_NO_CHANGE * end, _NOISES * scatter))

@@ -137,7 +137,9 @@ def _flat(reward: Curve) -> Iterator[Finding]:
             f"it starts at about {shown(begin)} and ends at about {shown(end)}."
         )
         advice = "See whether the reward tells good answers from bad, and try a higher rate."
-        yield Finding("stuck", reward.key, reward.step(0), "info", evidence, advice)
+        # A reward of 0 throughout gives no gradient, which is more than slow learning.
+        severity: Severity = "info" if reward.values.any() else "warning"
+        yield Finding("stuck", reward.key, reward.step(0), severity, evidence, advice)
 
 
 def _ends(curve: Curve) -> tuple[float, float]:

@@ -18,6 +18,7 @@ _FINER = 10  # validation is a mean of many, so its negligible change is smaller
 # Numbers of values.
 _LASTING = 3
 _LEVEL = 5
+_LONG = 20
 _FEWEST_LEAPS = 3
 _LEAP_SHARE = 0.05  # of all validations: a long run may have a few by chance
 
@@ -57,7 +58,8 @@ def _overfit(curves: Curves, worse: list[tuple[Curve, int]], training: Curve) ->
     now = np.median(training.values[-_LEVEL:])
     if not now < then:
         return None
-    low, last = valid.values[best], valid.values[-1]
+    low, last, usual = valid.values[best], valid.values[-1], np.median(valid.values[-_LASTING:])
+    last = last if last - low > (usual - low) / 2 else usual
     evidence = (
         f"{valid.key} was lowest at step {valid.step(best):,}, at {shown(low)}, and has risen to "
         f"{shown(last)}, while {training.key} fell from {shown(then)} to {shown(now)}."
@@ -100,7 +102,9 @@ def _turning_point(valid: Curve) -> int | None:
         chance = 2 * max(-np.diff(since).min(), earlier.max(initial=0))
     margin = max(_LEAST_OVERFIT * abs(values[best]), negligible(valid) / _FINER, chance)
     rise = since[-_LASTING:] - values[best]
-    return best if np.median(rise) > margin and rise.min() > margin / 2 else None
+    # After a long time up, one low value is no way back.
+    is_up = rise.min() > margin / 2 or len(since) >= _LONG
+    return best if np.median(rise) > margin and is_up else None
 
 
 def _unstable(curves: Curves, valid: Curve, training: Curve) -> Finding | None:

@@ -20,7 +20,7 @@ def _correct(records: list[Records]) -> Iterator[Records]:
         # A NaN must not wait for the end of an epoch that never came.
         is_lost = (rows.at == at[-1]) & ~np.isfinite(rows.get("loss")) & ("loss" in rows)
         rows = rows.where((rows["batch"] == rows["batch" + TOTAL]) | is_lost).without("batch")
-        fits = is_fit[at.searchsorted(rows.at)]
+        fits = is_fit[at.searchsorted(rows.at)] | any(name.startswith("val_") for name in rows.keys)
         yield rows.where(fits)
         yield rows.where(~fits).of_split("test")
 

@@ -11,6 +11,8 @@ from truetally.importers.syntax import columns
 
 _START = r"(?:^|[:\]-] ?)"  # of a line, or of a logger's message
 _BEFORE_A_LOSS = r"(?=:? *[A-Za-z_ ]{0,16}[Ll]oss)"
+# In the first quarter of a pass a mean moves at least 3 times as much as in the second half.
+_EARLY, _CALMER, _FEWEST_MOVES = 0.25, 3, 8
 
 
 def means(rows: Records) -> Records:
@@ -20,7 +22,7 @@ def means(rows: Records) -> Records:
 
 def is_of_first_loop(rows: Sequence[Records]) -> tuple[Ints, Flags]:
     """Return some rows' positions, and whether each has as many batches as its epoch's first."""
-    at, (epochs, totals) = merged(rows, rows[0].epoch, "batch" + TOTAL)
+    at, (epochs, totals) = merged(rows, rows[-1].epoch, "batch" + TOTAL)
     first = np.flatnonzero(np.diff(np.nan_to_num(epochs), prepend=-1))
     return at, totals == totals[first[first.searchsorted(np.arange(len(at)), "right") - 1]]
 
@@ -37,8 +39,16 @@ def _with_second_loops(records: list[Records]) -> Iterator[Records]:
 
 
 def _last_batches(rows: Records) -> Records:
-    is_last = np.diff(rows["batch"], append=0) < 0
-    return rows.where(is_last | (rows["batch"] == rows.get("batch" + TOTAL)))
+    """Return a validation's last batches. They are strays, unless they show the mean so far.
+
+    Such a mean moves less and less as a pass goes on.
+    """
+    batches, totals = rows["batch"], rows.get("batch" + TOTAL)
+    moves, done = np.abs(np.diff(rows.get(next(iter(rows.losses), None)))), (batches / totals)[1:]
+    early, late = (moves[(np.diff(batches) >= 0) & when] for when in (done < _EARLY, done > 0.5))
+    if min(len(early), len(late)) >= _FEWEST_MOVES and early.mean() > _CALMER * late.mean():
+        return rows.where((batches == totals) & (np.diff(batches, append=0) < 0)).without("batch")
+    return rows.where((np.diff(batches, append=0) < 0) | (batches == totals)).as_stray()
 
 
 def _text(records: list[Records]) -> Iterator[Records]:
@@ -51,7 +61,7 @@ def _text(records: list[Records]) -> Iterator[Records]:
             if averaged:
                 yield means(rows.where(is_last)).without(*others, "batch" + TOTAL)
             else:
-                yield _last_batches(rows).as_stray()
+                yield _last_batches(rows)
         else:  # a lone bracket may hold anything
             yield means(rows) if rows.is_held_out and len(averaged) > 1 else rows
 
@@ -61,7 +71,7 @@ def _bars(records: list[Records]) -> Iterator[Records]:
         rows = rows.where(rows["batch"] > 0)  # it shows what the bar before it showed
         epochs = rows.get(rows.epoch)
         if rows.is_held_out or not len(rows):  # its last figure may be one batch's
-            yield _last_batches(rows).as_stray()
+            yield _last_batches(rows)
             continue
         if epochs[-1] > epochs[0] and (abs(epochs - rows["batch"]) <= 1).all():  # it counts those
             total = {f"{rows.epoch}{TOTAL}": rows.get("batch" + TOTAL)}

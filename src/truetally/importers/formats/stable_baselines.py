@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from truetally.importers import names
 from truetally.importers.names import usual_key
 from truetally.importers.records import LINE, Format, Records, Row, Sample, latest, merged
 from truetally.importers.syntax.numbers import number
@@ -25,7 +26,8 @@ def _cell(sign: re.Match[str]) -> Row:
 def _correct(records: list[Records]) -> Iterator[Records]:
     """Name each figure by its section, and give it the step that its box has."""
     named = {next(iter(rows.columns)): rows for rows in records}
-    counter = next((named[name] for name in _STEPS if name in named), None)
+    counters = (name for name in (*_STEPS, *filter(names.counter, named)) if name in named)
+    counter = named.get(next(counters, ""))
     if counter is None or (len(counter) == 1 and _SECTION + "time/" not in named):
         return  # a box of settings
     lines = merged(records)[0] // LINE

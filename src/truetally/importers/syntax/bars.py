@@ -6,7 +6,8 @@ from collections.abc import Iterator
 _DRAWING = re.compile(r"%\|[ #0-9\u2588-\u258f]{1,400}\|")
 _NARROW, _START = 20, 1 << 16  # characters
 _BAR = re.compile(
-    r"(?:(?<!\d)\d{1,3}%\|[^|]{0,400}\| {0,9}|\|[^|]{0,400}\| (?=\d+/\?)|(?<![\d.])(?=\d+it \[))"
+    r"(?:(?<!\d)\d{1,3}%(?:\|[^|]{0,400}\| {0,9}| (?=\d+/\d+ \[))"  # Colab's have no drawing
+    r"|\|[^|]{0,400}\| (?=\d+/\?)|(?<![\d.])(?=\d+it \[))"
     r"(?P<done>\d{1,12})(?:/(?P<total>\d{1,12})|/\?|it)"
     r"(?: \[(?P<clock>[\d:]{1,12})(?P<postfix>[^\]]{0,2000})"
     r"(?:\]|,(?=[^,\]]{0,200}$)))?"  # a narrow terminal cuts the last figure short
@@ -26,7 +27,7 @@ def pieces(line: str) -> Iterator[tuple[str, re.Match[str] | None]]:
     [('Map: ', '4'), ('ok', None)]
     """
     end = 0
-    if "%|" in line or "/? [" in line or "it [" in line:
+    if "%|" in line or " [" in line:
         for bar in _BAR.finditer(line):
             printed, brace, description = line[end : bar.start()].rpartition("}")
             if brace:

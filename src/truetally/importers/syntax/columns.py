@@ -14,6 +14,7 @@ from truetally.importers.syntax.numbers import number
 _HEADER, _WIDTH, _CELL = "\0header ", "\0width ", "\0cell "
 _BORDERS = " \t|│:"
 _SEPARATORS = [re.compile(text) for text in (r" *[\t|│] *", r"\s{2,}", r"\s+")]
+_IN_A_ROW = re.compile(r"[:=]|(?<![\w@.-])\d+[./]\d")
 _FIRST = re.compile(r"(\d{1,15})(?:/(\d{1,15}))?")
 _NO_FIGURE = re.compile(r"[\d:.]+[A-Za-z%]{0,2}|-+|No_log|n/a|None|\+|\*")
 
@@ -21,7 +22,7 @@ _NO_FIGURE = re.compile(r"[\d:.]+[A-Za-z%]{0,2}|-+|No_log|n/a|None|\+|\*")
 def header(line: str) -> Row:
     """Return the record of a line that names a counter first, and a loss after it."""
     words = line.replace("|", " ").replace("│", " ").split()
-    is_header = 2 <= len(words) < 40 and names.counter(words[0]) and ":" not in line
+    is_header = 2 <= len(words) < 40 and names.counter(words[0]) and not _IN_A_ROW.search(line)
     if is_header and all(number(word.strip(",")) is None for word in words):
         return {_HEADER + line.strip(_BORDERS): math.nan} if "loss" in line.lower() else {}
     return {}

@@ -1,19 +1,20 @@
 """Free text in which each number follows its name, as in `step 10/500 | loss: 2.5 | lr=1e-3`."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 
 from truetally.importers import names
-from truetally.importers.names import MEAN, TOTAL
+from truetally.importers.names import MEAN, TOTAL, UNNAMED
 from truetally.importers.records import Row
-from truetally.importers.syntax.numbers import NUMBER, WRAPPER, narrow, value_of
+from truetally.importers.syntax.numbers import NUMBER, WRAPPER, value_of
 
 _WRAPPED = re.compile(WRAPPER)
-_WORD = r"[A-Za-z_][\w/@.%-]{0,99}(?: ?\([^()\s]{1,12}\))?"
+_WORD = r"[A-Za-z_][\w/@.%-]{0,99}(?: ?\((?!\d+/)[^()\s]{1,12}\))?"
 _PAIR = re.compile(
     rf"(?<![\w/@.%'])(?<!\w-)(?P<name>{_WORD}(?: (?!(?i:nan|inf)\b){_WORD}){{0,3}})"
     r"""(?!\(-?\d{1,9}, ['"])"""  # an exception's arguments, as in "error(2, 'No such file')"
-    rf"(?:\s{{0,16}}(?:[:=]|-+>)\s{{0,16}}|\s{{1,16}}#?|(?=[\[(]))(?:[\[(] {{0,9}})?"
+    rf"(?:\s{{0,16}}(?:[:=]|-+>)\s{{0,16}}|\s{{1,16}}#?|,|(?=[\[(]))(?:[\[(] {{0,9}})?"
     rf"(?P<value>{NUMBER})"
     rf"(?: {{0,9}}(?:/|of ) {{0,9}}(?P<total>\d{{1,3}}(?:,\d{{3}})+|\d{{1,15}})(?![\d.]\d))?"
     r"(?: ?(?:%|(?P<unit>[mu]?s|secs?|seconds|mins?|[KMG]i?B|[a-z]{1,8}/s(?:ec)?)"
@@ -47,10 +48,35 @@ _TOTAL_OF_LOSSES = re.compile(
     r"(?i)(\bloss(?:es)?: ?[(\[]?[a-z][^|\])]{0,200}?\btotal)(?=[:= ]+\d)"
 )
 _THINGS = re.compile(r" [a-z]{1,20}[^s\W]s\b(?![ :=]{0,9}\d)")  # as in "Test: 47 images"
-_GLUED = re.compile(r"\b((?i:epoch|step|iter|iteration|batch))(?=\d+(?![\w.-]))")
+_GLUED = re.compile(
+    r"(?i)(?<![\w/.-])(epoch|ep|step|iter|iteration|batch)(?:[-_]| no\.? ?| number )?(?=\d+(?![\w.-]))"
+)
+# Where in the source a logger was called, as in "| __main__:train_step:88 - " and "[train:88]".
+_CALLER = re.compile(rf"(?:(?<=\| )[\w.]+:([\w<>]+)|\b({_A_SPLIT})):\d+(?= - |\])")
+# "3/10 epoch" and "the 3rd epoch", but not "lr 1 epoch 3".
+_COUNT_FIRST = re.compile(
+    r"(?i)(?<![\w.:=/-])(\d+(?:/\d+)?)(?:-?th|st|nd|rd)? (?:training )?"
+    r"(epoch|iteration|iter|step|episode)\b"
+    r"(?![\W_]{0,4}\d| ?(?:time|loss))"
+)
+_ON_A_SPLIT = re.compile(
+    rf"(?i)\b(loss|cost|acc|accuracy)(?: (?:on|for|of|in|over) (?:the )?| ?[(\[])({_A_SPLIT})"
+    r"(?: [a-z]+){0,2}?[)\]]? ?(?::|=| is| was|(?= -?\d))"
+)
+# "loss (mean of 100): 2.5" and "reward over the last 100 episodes: 2.5"
+_ASIDE = re.compile(
+    r"(?i)(loss|reward|score|return)(?: ?\([^()]{0,40}[ \d][^()]{0,40}\)"
+    r"| (?:(?:over|of|in|for) )?(?:the )?(?:last|past) \d+ ?\w{0,12})(?= ?[:=])"
+)
+_COUNT = re.compile(
+    r"(?<![\w.:/])(?<!\w-)(\d{1,15})(?: {0,9}/ {0,9}(\d{1,15}))?(?![\w%/]|[.:,-]\d)"
+)
 _SPLIT = re.compile(rf"(?<![\w./-])({_A_SPLIT})(?![\w./-])", re.IGNORECASE)
 _LEVEL = re.compile(r".*\b(?:INFO|DEBUG|WARNING|NOTICE|I\d{4})\b[ -]*")
-_FILLER = re.compile(rf"(?i)^(?:overall|final|current|full) (?={_A_SPLIT}[ _])")
+_FILLER = re.compile(
+    rf"(?i)^(?:overall|final|current|full) (?={_A_SPLIT}[ _])"
+    r"|^(?:finished|completed?|done)\.? (?=.)|(?<= )set (?=.)| so far"
+)
 _HYPHEN = re.compile(rf"(?i)^({_A_SPLIT})-(?=[a-z])")
 _PROSE = frozenset(
     "a an and are as at by for from in is not of on than the to was were with after".split()  # noqa: SIM905
@@ -59,22 +85,6 @@ _NO_COUNTER = frozenset(
     "best per total warmup max num every last each accumulation logging save".split()  # noqa: SIM905
 )
 _SOURCE_FILES = (".py", ".cpp", ".cc")
-_CHINESE = {"训练": "train", "验证": "val", "测试": "test", "损失": "loss", "准确率": "acc"}
-_CHINESE |= {"平均": "avg", "学习率": "lr", "最佳": "best", "轮次": "epoch", "批次": "batch"}
-_CHINESE_WORD = re.compile(rf"({'|'.join(_CHINESE)})[集值]?")
-_CHINESE_EPOCH = re.compile(r"第 ?(\d+(?:/\d+)?) ?轮")
-
-
-def in_english(text: str) -> str:
-    """Return a text with the few Chinese words that name figures as English ones.
-
-    >>> pairs(in_english("第3轮，训练损失：0.5"))
-    {'epoch': 3, 'train_loss': 0.5}
-    """
-    if text.isascii():
-        return text
-    text = _CHINESE_EPOCH.sub(r" epoch \1 ", narrow(text))
-    return _CHINESE_WORD.sub(lambda word: f" {_CHINESE[word[1]]}", text)
 
 
 def cells(text: str, separator: str) -> Row:
@@ -97,19 +107,28 @@ def pairs(text: str) -> Row:
     >>> pairs("Epoch 3 | Train Loss: 0.5 Acc: 80% | Val Loss: 0.75 Acc: 70% | lr 1e-3")
     {'epoch': 3, 'train_loss': 0.5, 'acc': 80, 'val_loss': 0.75, 'valid/acc': 70, 'lr': 0.001}
     """
+    text = _CALLER.sub(r"\1\2 |", text)
     text = _GLUED.sub(r"\1 ", _CLOCK.sub("|", _WRAPPED.sub("", text)))
+    text = _COUNT_FIRST.sub(r"| \2 \1 |", _ASIDE.sub(r"\1", text))
+    text = _ON_A_SPLIT.sub(r"| \2 \1:", text)
     text = _AT_A_STEP.sub(r"\1:", text) + "".join(f" | {m[2]}" for m in _AT_A_STEP.finditer(text))
     for pattern in _SHARED_NAME if "train" in text.lower() else ():
         text = pattern.sub(r"| \g<a> \g<name>: \g<x> | \g<b> \g<name>: \g<y> |", text)
     text = _TOTAL_OF_LOSSES.sub(r"\1_loss", text)
     row: Row = {}
     split = latest = None  # that of the line, and that of the latest name
-    end, measured = 0, False
+    end, measured, opening = 0, False, ""
     for pair in _PAIR.finditer(text):
         if word := _SPLIT.findall(text, end, pair.start()):
             split = latest = names.SPLITS[word[-1].lower()]
-        end, value = pair.end(), value_of(pair["value"])
         name, named = _name(pair["name"])
+        if not measured:
+            is_a_count = not name or (pair["total"] and not names.tells_of_training(name))
+            opening += f"{text[end : pair.start()]} | "
+            opening += text[pair.start("value") : pair.end()] * bool(
+                is_a_count and not names.counter(name)
+            )
+        end, value = pair.end(), value_of(pair["value"])
         if name in names.SPLITS and not measured:
             if "." in pair["value"] and row:  # "epoch 3 | train 0.5 | val 0.6" may be anything
                 row.setdefault(f"{name}_value", value)
@@ -131,6 +150,18 @@ def pairs(text: str) -> Row:
             if key not in row:
                 row[key] = value
                 row |= {key + MEAN: value_of(pair["mean"])} if pair["mean"] else {}
+    return row | counts(opening) if measured else row
+
+
+def counts(text: str, unnamed: Sequence[str] = UNNAMED[:-1]) -> Row:
+    """Return the whole numbers that stand alone in a text, and their totals.
+
+    >>> list(counts("2025-01-01 [3 : 10/500]").values())
+    [3, 10, 500]
+    """
+    row: Row = {}
+    for name, count in zip(unnamed, _COUNT.finditer(text), strict=False):
+        row |= {name: int(count[1])} | ({name + TOTAL: int(count[2])} if count[2] else {})
     return row
 
 
@@ -145,7 +176,7 @@ def _add_counter(row: Row, name: str, pair: re.Match[str]) -> None:
 @lru_cache(maxsize=4096)
 def _name(printed: str) -> tuple[str, str | None]:
     """Return a name, or "" for prose, and the split that it tells of."""
-    printed = _HYPHEN.sub(r"\1 ", _FILLER.sub("", _LEVEL.sub("", printed))).replace(" so far", "")
+    printed = _HYPHEN.sub(r"\1 ", _FILLER.sub("", _LEVEL.sub("", printed)))
     words = [names.spelled(word.rstrip(".")) for word in printed.split()]
     is_said = words[-1:] in (["is"], ["was"]) or words[-2:] == ["loss", "value"]
     if is_said or (words[-1:] == ["(EMA)"] and words[0] in names.SPLITS):
@@ -156,8 +187,6 @@ def _name(printed: str) -> tuple[str, str | None]:
     # In "finished with loss 0.5" the name is what follows the prose, if that is a measure's.
     tail = max((place + 1 for place, word in enumerate(words) if word in _PROSE), default=0)
     name = "_".join(words[tail:]).rstrip(".-")
-    if tail and words[-1] in ("set", "data") and split and names.is_measure(words[0]):
-        name = f"{split}_{words[0]}"  # as in "loss on test set"
     if name.endswith(_SOURCE_FILES) or name == "inf" or (tail and not names.is_measure(name)):
         return "", None
     return name, names.split_of(name)[0]
