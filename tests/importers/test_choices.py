@@ -19,10 +19,10 @@ def curve(run, key="loss"):
 UNNAMED = [f"tick {10 * n} seen {640 * n} loss {6 / n} lr 0.5" for n in range(1, 7)]
 
 
-def test_rows_without_a_step_are_numbered_and_the_candidates_named(read):
+def test_a_figure_that_counts_is_taken_for_the_step_and_its_rivals_are_named(read):
     with pytest.warns(tt.TallyWarning, match=r"'tick' is taken for it.*'seen'.*--step"):
         run = read(*UNNAMED)
-    assert curve(run)[:2] == [(1, 6), (2, 3)] and run.source.step_unit == "row"
+    assert curve(run)[:2] == [(10, 6), (20, 3)] and run.source.step_unit == "step"
     assert curve(read(*UNNAMED, step="seen"))[:2] == [(640, 6), (1280, 3)]
 
 

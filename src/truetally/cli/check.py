@@ -6,13 +6,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from truetally.analysis import Finding
-from truetally.analysis.checks import findings_in
+from truetally.analysis.checks import check, findings_in
 from truetally.analysis.checks.coverage import judged, keys_judged
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import SEVERITIES, listed
 from truetally.analysis.verdict import reservation, verdict
-from truetally.cli.reading import ALARM, add_run, describe, paragraph, read_runs, say, wrapped
+from truetally.cli.reading import (
+    ALARM,
+    add_run,
+    describe,
+    paragraph,
+    say,
+    with_earlier_runs,
+    wrapped,
+)
 from truetally.redaction import redacted
+from truetally.runlog import Run
+
+_MOST = 50  # earlier runs that are looked at
 
 Judged = tuple[Curves, list[Finding]]
 
@@ -24,13 +35,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    runs = [(c, findings_in(c)) for c in map(Curves, read_runs(args.path, args, args.run))]
+    chosen, earlier = with_earlier_runs(args.path, args, args.run)
+    runs = [(curves, findings_in(curves)) for curves in map(Curves, chosen)]
     alarmed = [curves for curves, findings in runs if any(f.is_alarm for f in findings)]
     if args.json:
         print(json.dumps(_as_json(runs), indent=2))
         return ALARM if alarmed else 0
     for curves, findings in runs:
-        say(describe(curves.run), *wrapped(judged(curves)), "")
+        say(describe(curves.run), *wrapped(f"{judged(curves)}{_of_earlier(earlier)}"), "")
         for finding in findings:
             say(*paragraph(finding, curves.run), "")
         say(
@@ -41,6 +53,13 @@ def run(args: argparse.Namespace) -> int:
         which = f": {listed(names, most=12)}" if names else ""
         say(*wrapped(f"{len(names):,} of {len(runs):,} runs have warnings or errors{which}."))
     return ALARM if alarmed else 0
+
+
+def _of_earlier(runs: Sequence[Run]) -> str:
+    """The last run may be a short trial, after the one that matters."""
+    found = {run.source.index: {f.kind for f in check(run) if f.is_alarm} for run in runs[-_MOST:]}
+    told = [f"{index} ({', '.join(sorted(kinds))})" for index, kinds in found.items() if kinds]
+    return f" Earlier runs with alarms, which --run shows: {listed(told, most=6)}." if told else ""
 
 
 def _as_json(runs: Sequence[Judged]) -> dict[str, Any]:

@@ -48,19 +48,26 @@ def add_ranking(parser: argparse.ArgumentParser) -> None:
 
 def read_runs(path: str, args: argparse.Namespace, choice: str | None) -> list[Run]:
     """Return the chosen run, and by default the latest, or each if the log names them."""
+    return with_earlier_runs(path, args, choice)[0]
+
+
+def with_earlier_runs(
+    path: str, args: argparse.Namespace, choice: str | None
+) -> tuple[list[Run], list[Run]]:
+    """Return those runs, and the ones in another tool's log that the default passes over."""
     if choice is None and (
         os.path.basename(path) == FILE_NAME or os.path.isfile(Path(path, FILE_NAME))
     ):
         choice = "-1"  # our own runs have no names, and `read` warns if they overlap
     if choice is not None and re.fullmatch(r"[-+]?[0-9]{1,9}", choice):
-        return [read(path, run=int(choice), step=args.step, loss=args.loss)]
+        return [read(path, run=int(choice), step=args.step, loss=args.loss)], []
     runs = read_all(path, step=args.step, loss=args.loss)
     named = {run.source.name: run for run in runs if run.source.name}
     if choice is None:
-        return list(named.values()) if len(named) > 1 else runs[-1:]
+        return (list(named.values()), []) if len(named) > 1 else (runs[-1:], runs[:-1])
     if choice not in named:
         raise InputError(f"{path} has no run named {choice!r}: {_choices(runs)}")
-    return [named[choice]]
+    return [named[choice]], []
 
 
 def read_one(path: str, args: argparse.Namespace, choice: str | None) -> Run:

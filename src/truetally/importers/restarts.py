@@ -37,6 +37,7 @@ def processes(
         return found
     # Ranks that print without their names, and out of turn. Else these are short runs.
     is_mixed = repeats + falls > max(1, rises // 4)
+    is_mixed &= 2 * repeats >= rises or bool((steps[1:][moves < 0] > steps.min()).any())
     twins, has_copies = _twins(steps, losses), False
     recent: list[float] = []
     by_rank: dict[float, float] = {}
@@ -55,7 +56,7 @@ def processes(
             if rank >= 0 and by_rank.get(rank, step) <= step and not after_failure[index]:
                 found.copies[index], found.odd[index], by_rank[rank] = True, False, step
                 continue
-            if is_mixed and step in recent and (step > steps[start] or 2 * repeats >= rises):
+            if is_mixed and step in recent:
                 found.odd[index] = False
                 continue
             if found.odd[index]:

@@ -31,7 +31,7 @@ _SAME_LEVEL = 0.25  # the share by which visits may differ
 
 _FEWEST_SWINGS = 20  # values
 _SWING_ENDS = (0.05, 0.95)  # quantiles
-_WILD = 8  # times; the noisiest small batches give about 4
+_WILD = 7  # times; the noisiest small batches give about 4
 _WILD_LOG_NOISE = 0.5  # from one value to the next, which a trend has not
 _CLEAR_OF_ZERO = 0.5  # under it, batches that are nearly solved give any ratio
 _NO_TREND = (0.6, 4)  # the later level over the first
@@ -170,7 +170,7 @@ def _swings(loss: Curve) -> Finding | None:
     if len(loss) < _FEWEST_SWINGS or loss.values.min() <= 0:
         return None
     low, high = np.quantile(later, _SWING_ENDS, method="lower")
-    high = min(high, np.sort(later)[-_FEWEST_VALUES])  # a spike or two are no swings
+    high = min(high, np.sort(loss.values[1:])[-_FEWEST_VALUES])  # two spikes are no swings
     is_wild = low > _CLEAR_OF_ZERO and high > _WILD * low and noise(np.log(later)) > _WILD_LOG_NOISE
     if not is_wild or not _NO_TREND[0] < low / np.quantile(first, _SWING_ENDS[0]) < _NO_TREND[1]:
         return None

@@ -170,7 +170,9 @@ def _flat(curves: Curves, loss: Curve) -> Finding | None:
     # Through heavy noise, a modest fall cannot be told from none.
     # The ends alone may agree by chance, while the halves show a slight one.
     slight, _ = _fall(loss, slice(len(loss) // 2), slice(len(loss) // 2, None))
-    severity: Severity = "warning" if most[0] < _MODEST_FALL and slight <= 0 else "info"
+    severity: Severity = (
+        "warning" if most[0] < _MODEST_FALL and slight <= _NO_CHANGE / 25 else "info"
+    )
     evidence = (
         f"{loss.key} has not fallen in {counted(loss.step(-1), 'step')}: it starts at about "
         f"{shown(begin)} and ends at about {shown(end)}."

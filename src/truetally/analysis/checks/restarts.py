@@ -6,6 +6,8 @@ from truetally.analysis.curves import Curves
 from truetally.analysis.finding import Finding, at_steps, counted
 
 _MOST_FINDINGS = 10
+_FEW = 2  # fresh starts, which each get a finding
+_NO_CHECKPOINT = "If it was meant to resume, it did not find its checkpoint."
 
 
 def find(curves: Curves) -> Iterator[Finding]:
@@ -19,11 +21,16 @@ def find(curves: Curves) -> Iterator[Finding]:
         )
         advice = "Give flush() a step that counts on across epochs."
         yield Finding("restart", "step", int(curves.steps[first]), "info", evidence, advice)
+    if len(fresh := [restart.reached for restart in restarts if not restart.step]) > _FEW:
+        times = counted(len(fresh), "time")
+        evidence = f"Training started again from scratch {times}, last after step {fresh[-1]:,}."
+        yield Finding("restart", "step", 0, "info", evidence, _NO_CHECKPOINT)
+        restarts = [restart for restart in restarts if restart.step]
     for number, restart in enumerate(restarts[:_MOST_FINDINGS], start=1):
         advice = ""
         if not restart.step:
             evidence = f"Training started again from scratch after step {restart.reached:,}."
-            advice = "If it was meant to resume, it did not find its checkpoint."
+            advice = _NO_CHECKPOINT
         else:
             evidence = f"Training was resumed after step {restart.step:,}."
             if restart.reached > restart.step:

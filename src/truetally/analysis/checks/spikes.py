@@ -16,12 +16,15 @@ _LEAST_EARLY = 1.0  # among the first values, which have no level yet
 _MODEST = 0.5  # a warm-up's hump stays under this
 _HARD_BATCH = 1.25  # and a batch that is merely hard, under this
 
+_DOUBLING = 0.75  # or nearly
+
 _ONSET = 0.3  # of its height, at which a spike is taken to begin
 _ALIKE = 0.4  # of its height, from which another value is of its kind
 
 _NOISES = 9  # far beyond Gaussian noise, as a loss has long tails
 _NOISES_PER_DECADE = 3.5  # for a single value: the longer the run, the harder its worst batch
 _LOG_NOISES = 4.5  # where a loss often halves and doubles, its noise is a factor
+_LEAP_NOISES = 15
 _TRACE = 4.5  # noises, above which a value is still part of the spike
 _TURMOIL = 3  # the most that the noise after a large spike counts, in times the noise before
 _STEADY = 0.13  # the noise, as a share, of a loss whose values are each the mean of many
@@ -140,6 +143,11 @@ def _is_above_noise(loss: Curve, rise: Rise, spread: float) -> bool:
     height = values[peak] - level
     if not height > _TRACE * noise(before[-_NEIGHBOURS:]):
         return False
+    # However far a smoothed loss wanders, it does not leap in one value.
+    leap = values[peak] - values[max(0, peak - 1)]
+    is_large = stop - start >= _BRIEF and start >= _SETTLED and leap > _DOUBLING * level > 0
+    if is_large and leap > _LEAP_NOISES * max(noise(before), noise(after)) * spread:
+        return True
     around = np.concatenate([before, after])
     # A smoothed loss's noise shows only over many values, which must hold no other spike.
     near = np.concatenate([before[-_NEIGHBOURS:], after[:_NEIGHBOURS]])

@@ -49,7 +49,8 @@ _TOTAL_OF_LOSSES = re.compile(
 )
 _THINGS = re.compile(r" [a-z]{1,20}[^s\W]s\b(?![ :=]{0,9}\d)")  # as in "Test: 47 images"
 _GLUED = re.compile(
-    r"(?i)(?<![\w/.-])(epoch|ep|step|iter|iteration|batch)(?:[-_]| no\.? ?| number )?(?=\d+(?![\w.-]))"
+    r"(?i)(?<![\w/.-])(epoch|ep|step|iter|iteration|batch)"
+    r"(?:[-_]| no\.? ?| number )?(?=\d+(?![\w.-]))"
 )
 # Where in the source a logger was called, as in "| __main__:train_step:88 - " and "[train:88]".
 _CALLER = re.compile(rf"(?:(?<=\| )[\w.]+:([\w<>]+)|\b({_A_SPLIT})):\d+(?= - |\])")
