@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from truetally.importers import names
+from truetally.importers.formats.loops import TEXT
 from truetally.importers.names import RANK, TOTAL, UNNAMED
 from truetally.importers.records import LINE, Flags, Floats, Ints, Records, as_steps, merged
 
@@ -98,7 +99,7 @@ def _step(rows: Records, doubt: Callable[[str], object]) -> str | None:
         return step
     # A table of anything may have a column that counts up, and a lone "loss" may be an insurer's.
     telling = set(filter(names.tells_of_training, rows.keys))
-    if len(telling) < min(2, len(rows.keys) - 1) or len(rows) < _FEWEST_NAMED:
+    if len(telling) < (1 if rows.format is TEXT else 2) or len(rows) < _FEWEST_NAMED:
         return None
     others = [name for name in rows.keys if name not in (*telling, rows.epoch)][:_MOST_NAMES]
     if not (steps := [name for name in others if _has_a_stride(rows[name])]):

@@ -25,7 +25,7 @@ def find(curves: Curves) -> Iterator[Finding]:
         times = counted(len(fresh), "time")
         evidence = f"Training started again from scratch {times}, last after step {fresh[-1]:,}."
         yield Finding("restart", "step", 0, "info", evidence, _NO_CHECKPOINT)
-        restarts = [restart for restart in restarts if restart.step]
+        restarts = tuple(restart for restart in restarts if restart.step)
     for number, restart in enumerate(restarts[:_MOST_FINDINGS], start=1):
         advice = ""
         if not restart.step:
