@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import truetally as tt
 from truetally.analysis import check
+from truetally.integrations._hosted import to_spare
 from truetally.integrations.lightning import TallyCallback
 from truetally.integrations.transformers import attach
 
@@ -56,7 +57,7 @@ def test_lightnings_own_figures_are_judged_and_a_good_checkpoint_survives(tmp_pa
         (finding.kind, finding.key) for finding in check(run)
     ]
     steps = [int(name[5:-5]) for name in os.listdir(tmp_path / "saved")]
-    assert len(steps) == 2 and TURN - 5 <= min(steps) <= TURN
+    assert len(steps) == 3 and TURN - 10 <= min(steps) <= TURN
 
 
 def test_a_sound_lightning_run_leaves_its_record_and_no_extra_checkpoint(tmp_path):
@@ -73,6 +74,14 @@ def test_a_sound_lightning_run_leaves_its_record_and_no_extra_checkpoint(tmp_pat
     assert series("host/train_loss_step") == pytest.approx(losses) == series("loss/worst")
     assert series("host/val_accuracy") == pytest.approx({n: n / 100 for n in (20, 40, 60, 80)})
     assert run.total().states["loss/worst"].top[0][1] == 1
+
+
+def test_the_spared_checkpoint_moves_on_though_the_loss_is_known_only_after_the_next_save():
+    kept = {}
+    for step in range(10, 101, 10):
+        kept[step] = step
+        kept = {s: s for s in to_spare(kept, calm=step - 10) | {step}}
+    assert sorted(kept) == [80, 90, 100]
 
 
 def trainer_for(folder, turn, junk=None, **options):
@@ -108,7 +117,7 @@ def test_the_trainers_inexact_loss_is_judged_and_a_good_checkpoint_survives(tmp_
         trainer.train()
     assert TURN < trainer.state.global_step <= TURN + 30
     steps = [int(path.name[11:]) for path in tmp_path.glob("checkpoint-*")]
-    assert len(steps) == 2 and TURN - 5 <= min(steps) <= TURN
+    assert len(steps) == 3 and TURN - 10 <= min(steps) <= TURN
     assert {finding.kind for finding in check(tt.read(tmp_path))} == {"divergence", "died"}
 
 

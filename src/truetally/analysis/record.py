@@ -25,7 +25,8 @@ def record_of(run: Run) -> list[tuple[str, str]]:
         "command": origin.get("command"),
         "commit": commit and str(commit)[:12] + ", with changes" * bool(origin.get("dirty")),
         "seed": origin.get("seed"),
-        "ranks": ranks and f"{ranks} on {device}" + f", {origin.get('host')}" * ("host" in origin),
+        "ranks": ranks
+        and f"{ranks} ({device})" + f", from {origin.get('host')}" * ("host" in origin),
         "versions": isinstance(versions, dict)
         and ", ".join(f"{name} {version}" for name, version in versions.items()),
     }

@@ -41,7 +41,7 @@ from truetally.states.arithmetic import as_float
 
 SPARK_WIDTH = 24
 POLL_SECONDS = 0.5
-MOST_SETTINGS = 12
+MOST_SETTINGS, LONGEST_SETTING = 12, 40
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -128,11 +128,16 @@ def _summary(curves: Curves, keys: Sequence[str], args: argparse.Namespace) -> l
 
 def _record(run: Run, *, whole: bool) -> list[str]:
     rows = record_of(run)
-    settings = [f"{key}={value}" for key, value in run.config.items()]
+    longest = sys.maxsize if whole else LONGEST_SETTING
+    settings = [f"{key}={_cut(str(value), longest)}" for key, value in run.config.items()]
     if more := 0 if whole else max(0, len(settings) - MOST_SETTINGS):
         settings[MOST_SETTINGS:] = [f"and {more:,} more (see --all)"]
     rows += [("settings", ", ".join(settings))] * bool(settings)
     return [f"  {label:9}{text}" for label, text in rows]
+
+
+def _cut(text: str, longest: int) -> str:
+    return text[:longest] + "..." * (len(text) > longest)
 
 
 def _figure(report: Report, key: str) -> str:

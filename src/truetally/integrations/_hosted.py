@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -24,6 +24,8 @@ from truetally.recording.tally import Tally
 from truetally.report import Report
 from truetally.report.report import WALL_SHARE, as_figure
 from truetally.states import Invalid, Undefined
+
+T = TypeVar("T")
 
 WORST = "loss/worst"  # each window's worst batches, with their steps
 
@@ -218,6 +220,16 @@ class HostedTally(Tally):
         if self._is_called_by_model:
             return partial(HostedTally, None, ()), ()
         return operator.getitem, ((None,), 0)
+
+
+def to_spare(steps: Mapping[T, int], calm: float) -> set[T]:
+    """Return which checkpoints, saved at these steps, must stay in case a fault has begun.
+
+    One is the last after which the losses were calm. The other is the next, which may become that.
+    """
+    ordered = sorted(steps, key=steps.__getitem__)
+    sound = sum(steps[checkpoint] < calm for checkpoint in ordered)
+    return set(ordered[max(0, sound - 1) : sound + 1])
 
 
 def _is_figure(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from truetally.integrations._hosted import HostedTally
+from truetally.integrations._hosted import HostedTally, to_spare
 from truetally.integrations.lightning.overrides import After
 
 if TYPE_CHECKING:
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class Spared:
-    """A fault is certain only some windows after it began, so one checkpoint more may be kept."""
+    """Stands in for the strategy's way of deleting a checkpoint, and puts some deletions off."""
 
     def __init__(self, trainer: "Trainer", tally: HostedTally) -> None:
         self._trainer, self._tally, self._start = trainer, tally, trainer.global_step
@@ -32,12 +32,10 @@ class Spared:
         self._extra.discard(str(filepath))
 
     def _remove_unless_needed(self, filepath: Any) -> None:
-        steps, calm = self._steps, self._tally.calm
+        steps = self._steps
         steps.setdefault(str(filepath), self._start)
-        good = [path for path in steps if steps[path] < calm]
-        needed = max(good, key=steps.__getitem__) if good else min(steps, key=steps.__getitem__)
         self._extra.add(str(filepath))
-        for path in sorted(self._extra - {needed}):
+        for path in sorted(self._extra - to_spare(steps, self._tally.calm)):
             self._extra.remove(path)
             del steps[path]
             self._remove(path)

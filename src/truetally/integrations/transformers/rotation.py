@@ -2,38 +2,34 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from truetally.integrations._hosted import to_spare
+
 
 class Spared:
-    """A fault is certain only some windows after it began, so one checkpoint more may be kept."""
+    """Hides from the Trainer, while it saves, the checkpoints that it must not delete."""
 
     def __init__(self) -> None:
-        self._extra: Path | None = None
+        self._extra: list[Path] = []
 
     @contextmanager
     def during_a_save(self, trainer: Any, new: Path, calm: float) -> Iterator[None]:
-        """Hide the last checkpoint after which a window was calm, if it would be deleted."""
-        limit, prefix = trainer.args.save_total_limit, new.name.rpartition("-")[0]
-        found = (path for path in new.parent.glob(f"{prefix}-*") if path != new)
-        steps = {int(n): path for path in found if (n := path.name.rpartition("-")[2]).isdigit()}
-        step = max((step for step in steps if step < calm), default=min(steps, default=None))
-        best = trainer.state.best_model_checkpoint
-        kept = {str(new), str(best or new), *(str(steps[s]) for s in steps if s > (step or 0))}
-        self._extra = None
-        if step is None or not limit or len(kept) < limit or str(steps[step]) in kept:
+        limit, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
+        found = [*new.parent.glob(f"{new.name.rpartition('-')[0]}-*"), new]
+        steps = {path: int(n) for path in found if (n := path.name.rpartition("-")[2]).isdigit()}
+        latest_first = sorted(steps, key=lambda path: (path != new, -steps[path]))
+        kept = list(dict.fromkeys([new, Path(best or new), *latest_first]))
+        safe = kept[: max(limit, len({new, Path(best or new)}))] if limit and limit > 0 else kept
+        self._extra = [path for path in to_spare(steps, calm) if path not in safe]
+        with ExitStack() as hidden:
+            for path in self._extra:
+                hidden.callback(path.rename(path.with_name(f"spared-{path.name}")).rename, path)
             yield
-            return
-        hidden = steps[step].rename(new.with_name(f"good-{steps[step].name}"))
-        try:
-            yield
-        finally:
-            self._extra = hidden.rename(steps[step])
 
     def release(self) -> None:
         """Delete what only this has kept, once training has ended well."""
-        if self._extra is not None:
-            shutil.rmtree(self._extra, ignore_errors=True)
-            self._extra = None
+        while self._extra:
+            shutil.rmtree(self._extra.pop(), ignore_errors=True)
