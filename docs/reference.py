@@ -3,32 +3,86 @@
 import importlib
 import inspect
 import re
+from functools import cached_property
 from pathlib import Path
 
-MODULES = [
-    "truetally",
-    "truetally.health",
-    "truetally.speed",
-    "truetally.guarding",
-    "truetally.sinks",
-    "truetally.text",
-    "truetally.numerics",
-    "truetally.bmuf",
-    "truetally.analysis",
-    "truetally.integrations.transformers",
-    "truetally.integrations.lightning",
-    "truetally.integrations.torchmetrics",
-    "truetally.integrations.fairseq.metrics",
-    "truetally.integrations.fairseq.meters",
-    "truetally.keys",
-    "truetally.runlog",
-    "truetally.recording.deferred",
-    "truetally.recording.steps",
-    "truetally.states",
-    "truetally.states.reductions",
-    "truetally.testing",
-    "truetally.limits",
-]
+# What users call. A module gives all of its `__all__` unless its names are listed here.
+MODULES = {
+    "truetally": "",
+    "truetally.health": "record_step",
+    "truetally.speed": "count_flops peak_flops record_batch record_memory token_mask "
+    "transformer_flops",
+    "truetally.guarding": "Guard",
+    "truetally.sinks": "",
+    "truetally.text": "",
+    "truetally.numerics": "",
+    "truetally.bmuf": "BlockMomentumAverager",
+    "truetally.analysis": "",
+    "truetally.integrations.transformers": "",
+    "truetally.integrations.lightning": "",
+    "truetally.integrations.torchmetrics": "Summed",
+    "truetally.integrations.fairseq.metrics": "",
+    "truetally.integrations.fairseq.meters": "",
+    "truetally.runlog": "Failure Restart Source Unused read_all",
+    "truetally.recording.steps": "Step",
+    "truetally.states": "Worst",
+    "truetally.states.reductions": "Batch Cells EXTREMA HISTOGRAM LATEST SPREAD SUMS",
+    "truetally.testing": "check_laws collectives",
+    "truetally.limits": "",
+}
+# A class's other members are insides, which any release may change.
+MEMBERS = {
+    "Tally": "mean loss sum min max worst last rate flops norm distribution classify auroc score "
+    "collect timer record add derive phase paused step flush flush_async peek total reset share "
+    "state_dict load_state_dict subscribe close findings rank world_size",
+    "Report": "step seconds elapsed states get items readings then to_dict",
+    "Run": "total derive to_pandas exact roles source restarts units unused config origin "
+    "planned_steps times ending errors",
+    "Best": "update state_dict load_state_dict",
+    "ExactSampler": "set_epoch",
+    "Undefined": "reason",
+    "State": "kind settings read merge then discarded",
+    "Kind": "aligns_inputs observe from_cells",
+    "Guard": "findings rollout remove",
+    "Sink": "write alert rewind close",
+    "Console": "advance print",
+    "MLflow": "run_id",
+    "TextMetric": "name score signature",
+    "Bleu": "bp precisions counts totals sys_len ref_len",
+    "Ter": "num_edits ref_length",
+    "Wer": "num_edits substitutions deletions insertions ref_len",
+    "Cer": "num_edits substitutions deletions insertions ref_len",
+    "Estimate": "score mean ci p_value",
+    "Format": "name bits max",
+    "TensorStats": "exponents",
+    "Watcher": "layers first_nonfinite step remove",
+    "BlockMomentumAverager": "start average_parameters state_dict load_state_dict",
+    "Comparison": "same parts mismatches scores speed settings only_keys only_findings caveats",
+    "Finding": "kind key step severity message is_alarm to_dict",
+    "TallyMixin": "tally",
+    "TallyCallback": "tally guard",
+    "Meter": "reset state_dict load_state_dict smoothed_value",
+    "AverageMeter": "update avg val sum count",
+    "SumMeter": "update sum",
+    "ConcatTensorMeter": "update tensor",
+    "TimeMeter": "update avg n elapsed_time",
+    "StopwatchMeter": "start stop avg sum n elapsed_time",
+    "MetersDict": "add_meter get_smoothed_value get_smoothed_values reset state_dict "
+    "load_state_dict",
+    "Failure": "cause text line step rank where",
+    "Restart": "step",
+    "Source": "format path name runs step_unit",
+    "Unused": "count line text",
+    "Step": "discard",
+    "Worst": "top k",
+    "Cells": "count nonfinite total weight carry weight_carry nonfinite_total nonfinite_weight "
+    "by_key squares min max finite_min finite_max histogram last finite_last",
+}
+# Users are handed these, and do not make them.
+RETURNED = (
+    "Bleu Cells Cer Chrf Comparison Estimate Failure Finding Guard Kind Restart Run "
+    "Source Step TensorStats Ter TextMetric Unused Watcher Wer Worst"
+)
 PAGE = Path(__file__).with_suffix(".md")
 PLAIN = (int, float, str, bool, tuple, type(None))
 
@@ -43,7 +97,9 @@ def is_ours(thing):
 
 
 def public_names(module):
-    """Return a module's `__all__`, or else what it defines itself."""
+    """Return the names listed for a module, or its `__all__`, or else what it defines itself."""
+    if listed := MODULES[module.__name__]:
+        return sorted(listed.split())
     own = [
         name
         for name, thing in vars(module).items()
@@ -67,7 +123,7 @@ def signature(function):
 
 def constructor(cls):
     has_own = any(is_ours(base) and "__init__" in vars(base) for base in cls.__mro__)
-    return signature(cls.__init__) if has_own else ""
+    return signature(cls.__init__) if has_own and cls.__name__ not in RETURNED.split() else ""
 
 
 def prose(thing):
@@ -76,14 +132,30 @@ def prose(thing):
     return [re.sub(r"\s+", " ", part).strip() for part in text.split("\n\n") if part.strip()]
 
 
-def methods(cls):
-    """Yield a line for each documented method or property that the class does not just override."""
-    for name, member in vars(cls).items():
-        is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
-        if not name.startswith("_") and (is_method or isinstance(member, property)):
-            call = signature(getattr(cls, name)) if is_method else ""
-            if text := prose(member):
-                yield f"- `{name}{call}`: {' '.join(text)}"
+def members(cls):
+    """Yield each listed member's name or call, and its docstring. One that is gone raises."""
+    for name in MEMBERS.get(cls.__name__, "").split():
+        member = inspect.getattr_static(cls, name, None)
+        if inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
+            yield name + signature(getattr(cls, name)), " ".join(prose(member))
+        elif isinstance(member, property | cached_property):
+            yield name, " ".join(prose(member))
+        elif hasattr(cls, name) or any(has_field(base, name) for base in cls.__mro__):
+            yield name, ""
+        else:
+            raise AttributeError(f"{cls.__name__} has lost its public member {name}")
+
+
+def has_field(cls, name):
+    source = inspect.getsource(cls) if is_ours(cls) else ""
+    return re.search(rf"^    {name}:|\bself\.{name}\b", source, re.MULTILINE)
+
+
+def member_lines(cls):
+    found = dict(members(cls))
+    yield from (f"- `{call}`: {text}" for call, text in found.items() if text)
+    if plain := [f"`{call}`" for call, text in found.items() if not text]:
+        yield f"- {', '.join(plain)}"
 
 
 def section(module, seen):
@@ -97,9 +169,11 @@ def section(module, seen):
             continue
         seen.add(thing)
         is_class = inspect.isclass(thing)
-        yield f"### `{name}{constructor(thing) if is_class else signature(thing)}`"
+        yield f"### `{name}`"
+        if call := constructor(thing) if is_class else signature(thing):
+            yield f"`{name}{call}`"
         yield from prose(thing)
-        if is_class and (lines := list(methods(thing))):
+        if is_class and (lines := list(member_lines(thing))):
             yield "\n".join(lines)
     if others:
         yield f"### Also in `{module.__name__}`\n\n{', '.join(others)}"
@@ -110,7 +184,8 @@ def page():
     index = (f"[`{name}`](#{name.replace('.', '')})" for name in MODULES)
     parts = [
         "# API reference",
-        "Built from the docstrings, which also have examples.",
+        "These are the names that programs call, and that keep working from release to release. "
+        "Any other name is internal. The page is built from the docstrings, which have examples.",
         ", ".join(index),
     ]
     for module in map(importlib.import_module, MODULES):

@@ -8,23 +8,10 @@ import importlib
 import inspect
 from pathlib import Path
 
-from docs.reference import MODULES, constructor, is_ours, public_names, signature
+from docs.reference import MODULES, constructor, is_ours, members, public_names, signature
 from truetally import cli
 
 PINNED = Path(__file__).with_name("public_api.txt")
-
-
-def members(cls):
-    """Yield what the project's own classes define, leaving out what every state has."""
-    from truetally import State
-
-    inherited = set(vars(State)) | set(State.__annotations__) if cls is not State else set()
-    skipped = inherited if issubclass(cls, State) else set()
-    names = {name for base in cls.__mro__ if is_ours(base) for name in vars(base)} - skipped
-    for name in sorted(name for name in names if not name.startswith("_")):
-        member = inspect.getattr_static(cls, name)
-        is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
-        yield name + (signature(getattr(cls, name)) if is_method else "")
 
 
 def python_lines():
@@ -40,7 +27,7 @@ def python_lines():
                 yield path + signature(thing)
                 continue
             yield path + constructor(thing)
-            yield from (f"{path}.{member}" for member in members(thing))
+            yield from (f"{path}.{member}" for member, _ in members(thing))
 
 
 def flag_lines(parser):
