@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 import truetally as tt
 from truetally import hooks
-from truetally.guarding.training import FIRST_INSPECTIONS
+from truetally.guarding.training import EARLY_STEPS
 from truetally.recipes.batching import batch_by_tokens
 from truetally.recipes.demo.grammar import generate
 from truetally.recipes.options import ModelOptions, TrainingOptions, TranslationOptions
@@ -29,6 +29,7 @@ from truetally.recipes.translation.recipe import Recipe
 from truetally.recipes.translation.task import TranslationTask
 
 EVERY = 100
+SHORT = 6  # steps between the inspections that are timed, which stand for those at `EVERY`
 RANKS = 2
 
 
@@ -47,7 +48,7 @@ def translation(rank, folder):
     def loss(model, step):
         return task.loss(model, task.train.batch(batches[RANKS * step + rank], 1)).total
 
-    return task.model, loss, 20
+    return task.model, loss, 5 * SHORT
 
 
 def llama(rank, folder):
@@ -62,7 +63,7 @@ def llama(rank, folder):
         tokens = torch.randint(8000, (2, 256), generator=generator)
         return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
-    return model, loss, 8
+    return model, loss, 2 * SHORT
 
 
 class Memory(TorchDispatchMode):
@@ -103,28 +104,26 @@ def measure(workload, rank, folder, meter):
     model, loss, steps = workload(rank, folder)
     wrapped, optimizer = DistributedDataParallel(model), torch.optim.AdamW(model.parameters())
     tally = tt.Tally(folder, sinks=[])
-    guard = tt.guard(wrapped, optimizer, tally, every=EVERY)
-    bare, added, flushes = [], [], []
+    guard = tt.guard(wrapped, optimizer, tally, every=SHORT)
+    bare, early, plain, inspections = [], [], [], []
     for step in range(1, steps + 1):
-        # The first inspection also pays for first calls, and is the one whose memory is followed.
-        meter.memory = memory = Memory() if step == 1 else None
+        meter.memory = memory = Memory() if step == SHORT else None
         meter.seconds, start = 0.0, time.thread_time()
         optimizer.zero_grad()
         loss(wrapped, step).backward()
         optimizer.step()
         bare.append(time.thread_time() - start - meter.seconds)
-        added.append(meter.seconds)
+        start = time.thread_time()
+        if step % SHORT == 0:
+            tally.flush(step)
         if memory:
             peak = memory.peak
-        if step <= FIRST_INSPECTIONS:
-            start = time.thread_time()
-            tally.flush(step)
-            flushes.append(time.thread_time() - start)
-    tally.flush(steps)
+        else:
+            kept = early if step <= EARLY_STEPS else plain if step % SHORT else inspections
+            kept.append(meter.seconds + time.thread_time() - start)
     tally.close()
     assert not guard.findings, guard.findings
-    step, plain = statistics.median(bare), statistics.median(added[FIRST_INSPECTIONS:])
-    inspection = statistics.fmean(added[1:FIRST_INSPECTIONS]) + statistics.fmean(flushes[1:])
+    step, plain, inspection = statistics.median(bare), *map(statistics.fmean, (plain, inspections))
     weights = sum(parameter.nbytes for parameter in model.parameters())
     return {
         "parameters": f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M",
@@ -132,7 +131,8 @@ def measure(workload, rank, folder, meter):
         "the guard, on a plain step": f"{1e3 * plain:.2f} ms",
         "the guard, on an inspection, with its flush": f"{1e3 * inspection:.1f} ms",
         f"added to {EVERY} steps": f"{(inspection + (EVERY - 1) * plain) / (EVERY * step):.2%}",
-        "its tensors at their peak, of the weights' bytes": f"{peak / weights:.2%}",
+        f"once, in the first {EARLY_STEPS} steps": f"{sum(early) / step:.1f} steps",
+        "its tensors in an inspection, of the weights' bytes": f"{peak / weights:.2%}",
     }
 
 

@@ -13,7 +13,7 @@ NAMED = {
     "broadcast-loss": "(broadcast_loss.py:13) broadcasts predictions of shape (16, 1) to (16, 16)",
     "cleared-gradient": "3 backward passes (cleared_gradient.py:14)",
     "dropout-in-eval": "F.dropout at dropout_in_eval.py:20",
-    "nothing-loaded": "keys like head.bias, and the file has keys like module.head.bias",
+    "nothing-loaded": "embedding.weight, and the file has keys like module.embedding.weight",
     "partial-eval-mode": "bert learns in evaluation mode",
     "same-order": "At step 5",
     "scaled-clipping": "clipped to 0.1",

@@ -1,9 +1,10 @@
-"""Data that comes again on purpose."""
+"""Data that comes again on purpose, or in an unusual form."""
 
 import copy
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -11,7 +12,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from scorecard.guard.lookalikes.loop import adam, step
+from scorecard.guard.lookalikes.loop import adam, fit, step
 from scorecard.guard.scripts import toys
 
 
@@ -74,6 +75,16 @@ def graph(watch, tally):
         step(optimizer, F.cross_entropy(model.train()(x)[:40], y[:40]))
         with tally.phase("valid"), torch.no_grad():
             tally.loss("loss", F.cross_entropy(model.eval()(x)[40:], y[40:]), weight=24)
+
+
+def sparse_features(watch, tally):
+    """A first layer that takes sparse features"""
+
+    class Sparse(nn.Sequential):
+        def forward(self, x):
+            return self[0](x.relu().to_sparse())
+
+    fit(Sparse(toys.mlp()), watch)
 
 
 def rows_that_match_by_chance(watch, tally):

@@ -13,7 +13,16 @@ from truetally import internals
 from truetally.analysis.detectors.detector import INSIDE, OUTPUTS
 from truetally.guarding.loaders import Source
 from truetally.guarding.losses import Loss
-from truetally.guarding.tensors import hashes_of, is_data, is_plain, row_hashes, shard, tensors_in
+from truetally.guarding.tensors import (
+    Rows,
+    hashes_of,
+    is_data,
+    is_plain,
+    no_grad,
+    sample,
+    shard,
+    tensors_in,
+)
 from truetally.guarding.tokens import Tokens, from_gradient, from_labels
 from truetally.recording.compiled import Emitter
 from truetally.states.elementwise import IGNORED
@@ -23,6 +32,7 @@ if TYPE_CHECKING:
 
 _DEEPEST = 2
 _KEPT_A_STEP = 4
+_ROWS = 256  # of an output, each of which is a cache miss
 _GRADIENTS_AT_MOST = 8  # of one call: a graph that is kept may be run any number of times
 
 
@@ -36,7 +46,8 @@ class Call:
     def __init__(
         self, module: nn.Module, inputs: list[Tensor], has_grad: bool, source: Source | None
     ) -> None:
-        self.module, self.inputs, self.has_grad, self.source = module, inputs, has_grad, source
+        self.module, self.has_grad, self.source = module, has_grad, source
+        self.inputs = [tensor for tensor in inputs if not tensor.is_nested]  # those have no shape
         self.is_training = module.training
         self.takes_activations = any(tensor.requires_grad for tensor in inputs)
         self.is_labelled: Tensor | None = None  # if it is given `labels`
@@ -53,11 +64,9 @@ class Call:
         return hashes_of(self.inputs)
 
     @cached_property
-    def rows(self) -> Tensor | None:
-        """The `row_hashes` of the first input."""
-        return (
-            row_hashes(shard(self.inputs[0])) if self.inputs and is_data(self.inputs[0]) else None
-        )
+    def rows(self) -> Rows | None:
+        """Those of the first input."""
+        return Rows(shard(self.inputs[0])) if self.inputs and is_data(self.inputs[0]) else None
 
     def release(self) -> None:
         self.inputs, self.arguments = [], None
@@ -75,7 +84,7 @@ class CallHooks:
         self._entries: list[nn.Module] = []
         self._depth = self._kept = 0
         self._thread = threading.get_ident()
-        self.ever_called = self.is_compiled = self._sees_outputs = False
+        self.ever_called = self.is_compiled = self._sees_outputs = self._has_arrivals = False
         self._hook([training.model])
 
     def end_step(self) -> None:
@@ -88,6 +97,7 @@ class CallHooks:
 
     def gradient_arrives(self) -> None:
         """Take a parameter's gradient as the sign of a backward pass, if no output gives one."""
+        self._has_arrivals = True
         if not self._sees_outputs:
             self._begin_backward()
 
@@ -134,14 +144,17 @@ class CallHooks:
         call.is_labelled = None if labels is None else (shard(labels) != IGNORED).any()
         self._training.optimizers.choose_first_sentinels()
 
-    @torch.no_grad()
     def _reached(self, call: Call, index: int, gradient: Tensor | None) -> None:
-        if not self._handles or len(call.reached) == _GRADIENTS_AT_MOST:
-            return
+        if self._handles and len(call.reached) < _GRADIENTS_AT_MOST:
+            with no_grad():
+                self._take_gradient(call, index, gradient)
+
+    def _take_gradient(self, call: Call, index: int, gradient: Tensor | None) -> None:
         self._begin_backward()
         call.reached.append(index)
         if gradient is not None:
-            call.gradient_sums += [edge.sum(dtype=torch.float32) for edge in _edges([gradient])]
+            if not self._has_arrivals:  # a sentinel's own gradient shows as much, for less
+                call.gradient_sums += [x.sum(dtype=torch.float32) for x in _edges([gradient])]
             if call.arguments and call.reached.count(index) == 1 and is_data(gradient):
                 # What a gradient shows goes before what the labels and the model's class imply.
                 found = from_gradient(call, index, gradient) if gradient.ndim else from_labels(call)
@@ -198,6 +211,7 @@ def _labels(args: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
 
 
 def _edges(tensors: list[Tensor]) -> list[Tensor]:
-    """Return one element of each row. A NaN that has been through a layer fills its row."""
+    """Return one element each of many rows. A NaN that has been through a layer fills its row."""
     parts = [part for part in map(shard, tensors) if is_plain(part) and part.numel()]
-    return [part[..., 0] if part.ndim > 1 else part for part in parts]
+    edges = [part[..., 0] if part.ndim > 1 else part for part in parts]
+    return [edge if edge.numel() <= _ROWS else sample(edge, _ROWS) for edge in edges]

@@ -139,7 +139,7 @@ class Copier:
         return self._object(module, state)
 
     def _object(self, thing: Any, state: dict[str, Any]) -> Any:
-        if not isinstance(thing, nn.Module):
+        if not (isinstance(thing, nn.Module) or dataclasses.is_dataclass(thing)):
             self._check_all(vars(type(thing)).values(), type(thing))
         twin = self.substitute(thing, object.__new__(type(thing)))
         vars(twin).update({name: self(value) for name, value in state.items()})

@@ -11,7 +11,7 @@ from truetally import internals
 from truetally.analysis.detectors.detector import GRADIENTS
 from truetally.guarding import deepspeed, patches
 from truetally.guarding.optimizers import Optimizer
-from truetally.guarding.tensors import few
+from truetally.guarding.tensors import few, no_grad
 from truetally.guarding.updates import Update
 
 if TYPE_CHECKING:
@@ -98,11 +98,11 @@ class StepHooks:
             optimizer.hold(training.survey.weights)
             training.emit("new_optimizer", optimizer)
 
-    @torch.no_grad()
     def _arrives(self, optimizer: Optimizer, gradient: Tensor | None) -> None:
         self._training.call_hooks.gradient_arrives()
         if gradient is not None and not gradient.is_sparse:
-            self._training.emit("arrival", optimizer, few(gradient))
+            with no_grad():
+                self._training.emit("arrival", optimizer, few(gradient))
 
     @torch.no_grad()
     def _before(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,14 +16,20 @@ _ROW = 512
 _HOST_PIECE = 1 << 15
 _MOST_TENSORS = 4
 _ROW_SAMPLE = 128
-_CHANGES, _MANY_CHANGES = 7, 24  # from one element of a row to the next
 _MULTIPLIERS: dict[torch.device, Tensor] = {}
 
 
 def shard(tensor: Tensor) -> Tensor:
     """Return this rank's part of a tensor, outside autograd."""
+    if type(tensor) is Tensor and not tensor.requires_grad:  # as nearly every input and gradient
+        return tensor
     part: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return part.detach()
+
+
+def no_grad() -> AbstractContextManager[Any]:
+    """Turn autograd off, at no cost where it is off already, as in most backward passes."""
+    return torch.no_grad() if torch.is_grad_enabled() else nullcontext()
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -36,7 +43,7 @@ def flat(tensor: Tensor, like: Tensor | None = None) -> Tensor:
     like = tensor if like is None else like
     if not like.is_contiguous():
         tensor = tensor.permute(sorted(range(like.ndim), key=like.stride, reverse=True))
-    return tensor.reshape(-1)
+    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
 
 
 def sample(tensor: Tensor, size: int = _AT_ONCE, like: Tensor | None = None) -> Tensor:
@@ -70,21 +77,27 @@ def hashes_of(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [fingerprint(sample(shard(tensor))) for tensor in tensors if is_data(tensor)]
 
 
-def row_hashes(batch: Tensor) -> Tensor:
-    """Hash a sample of each row's bits. The 2 lowest bits say how unlikely it is by chance.
+class Rows:
+    """A copy of a sample of each of a batch's rows. A vector is one row.
 
-    They are 0 for a short or categorical row, 2 for an image or many measurements, and else 1.
-
-    >>> rows = torch.arange(120).view(3, 40)
-    >>> row_hashes(rows)[1] == row_hashes(rows[1]), row_hashes(rows // 20) % 4, row_hashes(rows) % 4
-    (tensor([True]), tensor([0, 0, 0]), tensor([1, 1, 1]))
+    >>> batch = torch.arange(60).view(3, 20)
+    >>> (Rows(batch).hashes() == Rows(batch[1]).hashes()).tolist(), Rows(batch // 10).changes()
+    ([False, True, False], tensor([1, 1, 1]))
     """
-    rows = batch[:_AT_ONCE].flatten(1) if batch.ndim > 1 else batch.reshape(1, -1)
-    bits = rows.view(_INTEGERS[rows.itemsize])[:, :: rows.shape[1] // _ROW_SAMPLE | 1]
-    changes = (bits[:, 1:] != bits[:, :-1]).sum(1)
-    hashes = (bits * _multipliers(bits.shape[1], bits.device)).sum(1) * 4 + (changes >= _CHANGES)
-    are_ids = rows.dtype in (torch.int32, torch.int64)
-    return hashes if are_ids else hashes + (changes >= _MANY_CHANGES)
+
+    def __init__(self, batch: Tensor) -> None:
+        rows = batch.flatten(1) if batch.ndim > 1 else batch.reshape(1, -1)
+        self.count, step = min(rows.shape[0], _AT_ONCE), rows.shape[1] // _ROW_SAMPLE | 1
+        is_whole = (self.count, step) == (rows.shape[0], 1)
+        self._sample = (rows if is_whole else rows[: self.count, ::step]).clone()
+
+    def hashes(self) -> Tensor:
+        bits = _bits(self._sample)
+        return (bits * _multipliers(bits.shape[1], bits.device)).sum(1)
+
+    def changes(self) -> Tensor:
+        """Count how often each row changes from one element to the next."""
+        return (self._sample[:, 1:] != self._sample[:, :-1]).sum(1)
 
 
 def fingerprint(elements: Tensor) -> Tensor:
@@ -97,7 +110,7 @@ def fingerprint(elements: Tensor) -> Tensor:
     >>> bool(fingerprint(ones) == fingerprint(ones.index_fill(0, torch.tensor(7), 1 + 2**-23)))
     False
     """
-    bits = elements.view(_INTEGERS[elements.itemsize])
+    bits = _bits(elements)
     if bits.numel() > _AT_ONCE:
         # In 64 bits, a top bit's row and column would cancel.
         bits = bits.contiguous().view(torch.int32) if bits.itemsize == 8 else bits
@@ -106,6 +119,11 @@ def fingerprint(elements: Tensor) -> Tensor:
         sums = [square.sum(axis, dtype=bits.dtype) for axis in (0, 1)]
         bits = torch.cat([*sums, bits[side * side :]])
     return (bits * _multipliers(bits.numel(), bits.device)).sum()
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    dtype = _INTEGERS[tensor.itemsize]
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
 def _multipliers(count: int, device: torch.device) -> Tensor:

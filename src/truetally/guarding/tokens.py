@@ -66,16 +66,24 @@ def from_labels(call: "Call") -> list[Tokens]:
     """
     named, module = _named(call), call.module
     ids, labels = _ids({"": named.get("input_ids")}), _ids({"": named.get("labels")})
-    is_causal = any(
-        type(m).__name__.endswith(("CausalLM", "LMHeadModel")) for m in module.modules()
-    )
-    if not (ids and labels and ids[0].shape == labels[0].shape and is_causal):
+    if not (
+        ids and labels and ids[0].shape == labels[0].shape and any(map(_shifts, module.modules()))
+    ):
         return []
     if named.get("shift_labels") is not None or named.get("decoder_input_ids") is not None:
         return []
     output = next((i for i, shape in enumerate(call.shapes) if shape[:-1] == ids[0].shape), -1)
     targets = F.pad(labels[0][:, 1:], (0, 1), value=IGNORED)
     return [_tokens(ids[0], targets, named, output)._replace(is_implied=True)]
+
+
+def _shifts(module: Any) -> bool:
+    """The decoders of BART and its kin, and XLNet and XLM, take labels that are shifted already."""
+    name = type(module).__name__
+    if name.startswith(("XL", "Flaubert")) or not name.endswith(("CausalLM", "LMHeadModel")):
+        return False
+    settings = getattr(getattr(module, "config", None), "__dict__", {})
+    return "vocab_size" in settings and not any("decoder_layers" in key for key in settings)
 
 
 def _by_position(logits: Tensor, ids: Tensor) -> Tensor | None:

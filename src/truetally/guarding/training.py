@@ -187,6 +187,8 @@ class Training:
             call.release()
         self.done, self.calls = step, []
         self.call_hooks.end_step()
+        if self.taken == EARLY_STEPS:
+            self._listeners = {event: self._listeners_of(event) for event in EVENTS}
         if self.taken == _UNCALLED_AT_MOST and not self.call_hooks.ever_called:
             self.cannot_see("the model is never called", CALLS)
             warn(
@@ -220,7 +222,8 @@ class Training:
         own = (
             d for d in self._detectors if getattr(type(d), event) is not getattr(Detector, event)
         )
-        return [(self._shields[detector.kind], getattr(detector, event)) for detector in own]
+        due = (d for d in own if self.is_early or not d.is_early_only)
+        return [(self._shields[detector.kind], getattr(detector, event)) for detector in due]
 
     def _observe(self, shield: Shield, function: Function, *args: Any) -> None:
         if not (shield.has_failed or self.setup.shield.has_failed or is_capturing()):

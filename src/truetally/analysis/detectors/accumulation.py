@@ -48,6 +48,7 @@ class _Accumulation(Detector):
     """
 
     needs = CALLS, GRADIENTS
+    is_early_only = True
 
     def __init__(self, training: Training) -> None:
         super().__init__(training)
@@ -59,14 +60,13 @@ class _Accumulation(Detector):
 
     def loss(self, loss: Loss) -> None:
         self._loss = None
-        if self.training.is_early and loss.accumulates:
+        if loss.accumulates:
             if (steps := self.training.optimizers.any_steps) != self._any_steps:
                 self._any_steps, self._passes = steps, {}
             self._loss = loss.line, len(loss.roots) == 1 and _is_a_mean(loss.roots[0])
 
     def backward(self, call: Call) -> None:
-        if self.training.is_early:
-            self._hashes = [] if call.takes_activations else call.hashes
+        self._hashes = [] if call.takes_activations else call.hashes
 
     def arrival(self, optimizer: Optimizer, gradient: Tensor) -> None:
         if self._loss and self._hashes:
@@ -85,7 +85,7 @@ class _Accumulation(Detector):
 
     def gradients(self, optimizer: Optimizer) -> None:
         passes, step = [*self._passes.pop(optimizer.index, ())], self.training.step_of(optimizer)
-        if not (self.training.is_early and optimizer.sentinels):
+        if not optimizer.sentinels:
             return
         final = optimizer.sentinels[0].gradient()
         if len(passes) < 2 or final is None or any(p.gradient.shape != final.shape for p in passes):

@@ -25,6 +25,7 @@ class BroadcastLoss(Detector):
     """
 
     kind = "broadcast-loss"
+    is_early_only = True
     _has_found = False
 
     def loss(self, loss: Loss) -> None:

@@ -47,6 +47,7 @@ class DecayedRows(Detector):
 
     kind = "decayed-rows"
     needs = INSIDE, GRADIENTS
+    is_early_only = True
     is_by_layer = True
 
     def __init__(self, training: Training) -> None:

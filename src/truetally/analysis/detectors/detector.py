@@ -61,6 +61,7 @@ class Detector:
     needs: ClassVar[tuple[str, ...]] = ()
     keys: ClassVar[tuple[str, ...]]  # of the states that `judge` reads
     is_revocable: ClassVar[bool] = False  # later evidence can withdraw the finding
+    is_early_only: ClassVar[bool] = False  # it gets no events after the first steps
     is_by_layer: ClassVar[bool] = False  # `ignore=` can name its key
 
     def __init_subclass__(cls) -> None:

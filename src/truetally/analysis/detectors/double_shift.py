@@ -25,6 +25,7 @@ class DoubleShift(Detector):
 
     kind = "double-shift"
     needs = CALLS, OUTPUTS
+    is_early_only = True
     is_revocable = True
 
     def __init__(self, training: Training) -> None:

@@ -27,6 +27,7 @@ class DoubleSoftmax(Detector):
 
     kind = "double-softmax"
     needs = (INSIDE,)
+    is_early_only = True
     _has_found = False
 
     def loss(self, loss: Loss) -> None:

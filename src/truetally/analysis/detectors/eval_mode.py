@@ -67,13 +67,13 @@ class EvalMode(Detector):
             self._evaluating.add(call)
         elif self._hashed < _CALLS_AT_MOST and call.rows is not None:
             self._hashed += 1
-            self.defer(partial(_remember, self._acted), call.rows)
+            self.defer(partial(_remember, self._acted), call.rows.hashes())
 
     def backward(self, call: Call) -> None:
         if call in self._evaluating:
-            self._rows += [call.rows] if call.rows is not None and not self._rows else []
+            self._rows += [call.rows.hashes()] if call.rows is not None and not self._rows else []
         elif self.training.is_early and call.rows is not None:
-            self.defer(partial(_remember, self._trained), call.rows)
+            self.defer(partial(_remember, self._trained), call.rows.hashes())
 
     def step(self, step: int, optimizer: Optimizer) -> None:
         if len(self._streak) == _IN_A_ROW:

@@ -22,12 +22,17 @@ from truetally.analysis.detectors.splits import is_held_out
 if TYPE_CHECKING:
     from truetally.guarding.calls import Call
     from truetally.guarding.optimizers import Optimizer
+    from truetally.guarding.tensors import Rows
     from truetally.guarding.training import Training
 
 _TRAINING_ROWS, _TRAINING_CALLS = 1 << 15, 2000  # that are remembered
+_HASHED_AT_ONCE = 16  # batches: just after the model's pass, an operator is several times slower
 _CALLS_A_SET = 64  # that are compared in one evaluation
 _FEWEST_ROWS, _LEAST_SHARE = 5, 0.03  # real data sets have a few duplicates
 _NEARLY_ALL = 0.9  # without a name that says otherwise, this is an estimate on the training split
+# From one element of a row to the next. Short or categorical rows have fewer, and match by chance.
+# Images and measurements have many, and never do.
+_CHANGES, _MANY_CHANGES = 7, 24
 _REPEATS = 3  # batches with no new row, after which the whole training set has been seen
 
 
@@ -42,11 +47,11 @@ class _Trained:
     has_twins: bool = False  # within a batch, as data of few different rows has
 
     def add(self, hashes: Sequence[int]) -> Entries:
-        varied = [row for row in hashes if row % 4]
-        self.repeats = self.repeats + 1 if self.rows.issuperset(varied) else 0
-        self.has_twins |= len(set(varied)) < len(varied)
-        self.largest = max(self.largest, len(varied))
-        self.rows.update(varied)
+        rows = set(hashes)
+        self.repeats = self.repeats + 1 if rows <= self.rows else 0
+        self.has_twins |= len(rows) < len(hashes)
+        self.largest = max(self.largest, len(rows))
+        self.rows |= rows
         return []
 
 
@@ -72,6 +77,7 @@ class LeakedRows(Detector):
     def __init__(self, training: Training) -> None:
         super().__init__(training)
         self._trained = _Trained()
+        self._unhashed: list[Rows] = []
         self._sets: dict[Any, _Evaluated] = {}
         self._compared_at = self._unnamed = 0
         self._latest: Call | None = None
@@ -79,12 +85,20 @@ class LeakedRows(Detector):
 
     def new_optimizer(self, optimizer: Optimizer) -> None:
         self._trained, self._compared_at = _Trained(), 0  # it may be the next fold's
+        self._unhashed = []
 
     def backward(self, call: Call) -> None:
         trained, self._latest = self._trained, None
         if trained.calls < _TRAINING_CALLS and _has_rows(call) and call.rows is not None:
-            trained.calls += max(1, len(call.rows) * _TRAINING_CALLS // _TRAINING_ROWS)
-            self.defer(trained.add, call.rows)
+            trained.calls += max(1, call.rows.count * _TRAINING_CALLS // _TRAINING_ROWS)
+            self._unhashed.append(call.rows)
+            if len(self._unhashed) == _HASHED_AT_ONCE:
+                self._hash()
+
+    def _hash(self) -> None:
+        rows, self._unhashed = self._unhashed, []
+        for batch in rows:
+            self.defer(self._trained.add, batch.hashes())
 
     def forward(self, call: Call) -> None:
         training, source, self._latest = self.training, call.source, None
@@ -112,24 +126,29 @@ class LeakedRows(Detector):
             self._latest = None
 
     def _compare(self, call: Call, key: Any, name: str, size: float = math.inf) -> None:
+        self._hash()
         self._compared_at = self.training.taken
         evaluated = self._sets.setdefault(key, _Evaluated(self.training.done, name, size))
         if evaluated.calls < _CALLS_A_SET and call.rows is not None:
             evaluated.calls += 1
-            self.defer(partial(self._entries, self._trained, evaluated), call.rows)
+            are_ids = not call.inputs[0].is_floating_point() and call.inputs[0].itemsize > 1
+            build = partial(self._entries, self._trained, evaluated, are_ids)
+            self.defer(build, call.rows.hashes(), call.rows.changes())
 
-    def _entries(self, trained: _Trained, seen: _Evaluated, hashes: Sequence[int]) -> Entries:
-        varied = [row for row in hashes if row % 4]
+    def _entries(
+        self, trained: _Trained, seen: _Evaluated, are_ids: bool, hashes: Any, changes: Any
+    ) -> Entries:
+        varied = [row for row, count in zip(hashes, changes, strict=True) if count >= _CHANGES]
         seen.rows.update(varied)
         seen.known += sum(row in trained.rows for row in varied)
         count, known = max(seen.rows.total(), 1), seen.known
         is_leak = known >= max(_FEWEST_ROWS, _LEAST_SHARE * count)
         if seen.name:  # a graph is one batch, of which only the labels are split
-            is_leak &= not known == len(trained.rows) == trained.largest
+            is_leak &= not (len(trained.rows) == trained.largest and trained.rows == set(hashes))
         else:
             is_leak &= known < _NEARLY_ALL * count and trained.repeats >= _REPEATS
         # Plain rows that recur within a split would match across splits by chance.
-        is_plain = any(row % 4 == 1 for row in varied)
+        is_plain = are_ids or any(_CHANGES <= count < _MANY_CHANGES for count in changes)
         may_be_chance = is_plain and (trained.has_twins or len(seen.rows) < count)
         # A set that is as large as the training set may be all of the data, on purpose.
         is_hint = may_be_chance or not (seen.name or seen.size < len(trained.rows))

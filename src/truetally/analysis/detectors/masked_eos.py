@@ -31,6 +31,7 @@ class MaskedEos(Detector):
 
     kind = "masked-eos"
     needs = CALLS, OUTPUTS
+    is_early_only = True
     is_revocable = True
 
     def __init__(self, training: Training) -> None:

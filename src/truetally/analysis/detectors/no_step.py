@@ -33,6 +33,7 @@ class NoStep(Detector):
 
     kind = "no-step"
     needs = (GRADIENTS,)
+    is_early_only = True
     is_revocable = True
 
     def __init__(self, training: Training) -> None:

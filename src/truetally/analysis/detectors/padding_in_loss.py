@@ -30,6 +30,7 @@ class PaddingInLoss(Detector):
 
     kind = "padding-in-loss"
     needs = CALLS, OUTPUTS
+    is_early_only = True
     _has_found = False
 
     def step(self, step: int, optimizer: Optimizer) -> None:

@@ -21,7 +21,7 @@ from truetally.analysis.detectors.layers import (
 )
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from truetally.guarding.extra_pass import ExtraPass
 
@@ -38,7 +38,9 @@ class RawInputs(Detector):
 
     def extra_pass(self, extra: ExtraPass) -> None:
         call, step = extra.call, self.training.done + 1
-        if not any(x.ndim > 1 and (x.is_floating_point() or x.itemsize == 1) for x in call.inputs):
+        if not any(
+            _is_dense(x) and (x.is_floating_point() or x.itemsize == 1) for x in call.inputs
+        ):
             return
         inside = set(call.module.modules())
         layers = {m: name for name, m in self.training.modules() if m in inside and _has_weights(m)}
@@ -51,7 +53,7 @@ class RawInputs(Detector):
         if not first:
             return
         layer, x = first[0]
-        if not (is_a(x, "Tensor") and x.is_floating_point() and learns(layer)):
+        if not (is_a(x, "Tensor") and _is_dense(x) and x.is_floating_point() and learns(layer)):
             return
         if not is_a(layer, *_NORMS) and x.numel() >= _FEWEST_FEATURES * len(x) > 0:
             # A norm makes the scale harmless, and a model that gives images may keep it on purpose.
@@ -73,6 +75,10 @@ class RawInputs(Detector):
             f"{facts['highest']:.0f}, like pixels that have not been scaled."
         )
         return facts["layer"] or "model", evidence, "Divide them by 255, or normalise them."
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.ndim > 1 and str(x.layout) == "torch.strided" and not x.is_nested
 
 
 def _has_weights(module: nn.Module) -> bool:
