@@ -125,9 +125,9 @@ class Watch:
             if value is None or isinstance(value, Undefined):
                 continue
             level = self._levels[key]
-            self._due_window = min(
-                self._due_window, self._window + level.wait(sign * as_float(value))
-            )
+            wait = level.wait(sign * (value if type(value) is float else as_float(value)))
+            if self._window + wait < self._due_window:
+                self._due_window = self._window + wait
             level.calm = level.calm if level.up or level.spoiled else report.step
 
     def _run_rules(self, step: int) -> list[Finding]:

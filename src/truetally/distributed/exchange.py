@@ -1,13 +1,14 @@
 """Finds the ranks that a Tally flushes with."""
 
 import itertools
+import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from truetally.distributed.layout import joined_distributed
 from truetally.distributed.pairing import marks_of
 
 if TYPE_CHECKING:
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
 
 _NUMBERS = itertools.count()
 _OPEN: "weakref.WeakValueDictionary[int, Exchange]" = weakref.WeakValueDictionary()
+
+
+def joined_distributed() -> ModuleType | None:
+    """Return `torch.distributed` if this process has joined a group, without importing torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
 
 
 class Exchange:

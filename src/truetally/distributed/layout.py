@@ -1,11 +1,11 @@
 """Works out which ranks hold the same data, from a device mesh or a DTensor's placements."""
 
-import sys
 from collections.abc import Iterable, Sequence
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from truetally.distributed.exchange import joined_distributed
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -14,12 +14,6 @@ Replicated = bool | str | Sequence[str] | None
 
 ALONE = ""
 EVERYONE = "all"
-
-
-def joined_distributed() -> ModuleType | None:
-    """Return `torch.distributed` if this process has joined a group, without importing torch."""
-    dist = sys.modules.get("torch.distributed")
-    return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
 
 
 class Layout:

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from truetally.distributed.layout import joined_distributed
+from truetally.distributed.exchange import joined_distributed
 from truetally.errors import ExchangeError
 
 if TYPE_CHECKING:

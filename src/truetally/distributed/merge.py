@@ -9,8 +9,9 @@ from truetally.distributed.layout import ALONE
 from truetally.distributed.roster import listed
 from truetally.distributed.wire import Message, Slot
 from truetally.report import Report
+from truetally.report.report import join_all
 from truetally.states import Elapsed, Invalid, State
-from truetally.states.invalid import across_ranks, join_all
+from truetally.states.invalid import across_ranks
 
 _REPLICAS = itemgetter(1)
 

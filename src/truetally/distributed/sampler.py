@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sized
 
-from truetally.distributed.layout import joined_distributed
+from truetally.distributed.exchange import joined_distributed
 
 
 class ExactSampler:

@@ -10,8 +10,9 @@ from truetally.distributed.merge import as_report, merge
 from truetally.launcher import spool
 from truetally.launcher.processes import Process
 from truetally.report import Report
+from truetally.report.report import join_all
 from truetally.states import Steps
-from truetally.states.invalid import across_windows, join_all
+from truetally.states.invalid import across_windows
 
 # Ranks that have run on for so many windows and seconds wait no longer for one that is silent.
 _AHEAD_WINDOWS, _AHEAD_SECONDS = 20, 120

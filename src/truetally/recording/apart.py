@@ -1,6 +1,6 @@
 """A Tally for one of several ranks that never exchange: another process merges their states."""
 
-from truetally.distributed.layout import joined_distributed
+from truetally.distributed.exchange import joined_distributed
 from truetally.recording.observations import Observations
 from truetally.recording.tally import TALLIES, Tally
 

@@ -5,7 +5,7 @@ import traceback
 from contextlib import suppress
 from dataclasses import asdict
 
-from truetally.distributed.layout import joined_distributed
+from truetally.distributed.exchange import joined_distributed
 from truetally.recording.outputs import Outputs
 from truetally.runlog import Failure, Position
 from truetally.runlog.writer import append_failure

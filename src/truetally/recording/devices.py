@@ -8,11 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from truetally.distributed.wire import Slot
+from truetally.recording.atomic import Changes, atomic
 from truetally.recording.context import unprepared
 from truetally.recording.deferred import unreadable
 from truetally.recording.groups import Labels, Metric
 from truetally.recording.steps import leftovers
-from truetally.recording.window import Reading
+from truetally.recording.transfers import Reading
 from truetally.reduce import bodies
 from truetally.reduce.cells import SEEN
 from truetally.reduce.operands import form_of
@@ -79,19 +80,19 @@ class Device:
         for span, batch in zip(place.spans, batches, strict=True):
             self.slab.reduce(span, batch, place.triton, capturing)
 
-    def hand_over(self, readings: list[Reading]) -> None:
+    @atomic
+    def hand_over(self, readings: list[Reading]) -> Changes:
         """Move the swept cells to `readings`."""
         slab, held = self.slab, self.slab.held
         places = [(place, dict(place.named)) for place in self._places]
-        taken = [Reading(list(held.values()), partial(_states, places, list(held)))]
+        yield readings.append, Reading(list(held.values()), partial(_states, places, list(held)))
+        yield setattr, slab, "held", {}
         if slab.probe:
-            taken.append(Reading(slab.probe, self._judge))
-        if slab.held is held:
-            readings += taken
-            slab.held, slab.probe = {}, []
+            yield readings.append, Reading(slab.probe, self._judge)
+            yield setattr, slab, "probe", []
         for place in self._places:
-            if not (place.replayed or slab.holds_a_step):
-                place.named = {}
+            if place.named and not (place.replayed or slab.holds_a_step):
+                yield setattr, place, "named", {}
 
     def _judge(self, arrays: list[Any]) -> list[tuple[Slot, State]]:
         if not unreadable(arrays):

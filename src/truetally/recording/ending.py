@@ -31,6 +31,7 @@ class Ending:
     def __init__(self, ledger: Ledger, outputs: Outputs, watchdog: Watchdog | None) -> None:
         self.ledger, self._outputs, self._watchdog = ledger, outputs, watchdog
         self._exits, self._is_written = Exits(), False
+        self._has_warned = False  # of what was pending when the program ended
         _ALL[next(_NUMBERS)] = self
         if outputs.folder is not None or outputs.can_alert_anywhere or outputs.has_services:
             follow_exits()
@@ -54,7 +55,7 @@ class Ending:
         """Log what is pending, or warn of it, and write the ending. There is nobody to raise to."""
         error = self._exits.error(is_caller=is_caller)
         try:
-            self.ledger.end_unclosed()
+            self._log_pending()
         except Exception as failure:
             reraise_interruption(failure)
             if isinstance(failure, Warning):
@@ -63,6 +64,26 @@ class Ending:
         finally:
             if not self.ledger.is_anothers:
                 self.write(error)
+
+    def warn_of(self, keys: list[str]) -> None:
+        """Warn that `close` could not log these."""
+        if keys and not self._has_warned:
+            lost = f"closed without logging {', '.join(keys)}"
+            warn(f"rank {self.ledger.rank} {lost}; flush() on every rank first")
+
+    def _log_pending(self) -> None:
+        ledger, log = self.ledger, self._outputs.log
+        if ledger.is_closed or self._has_warned or ledger.is_anothers or not ledger.holds_any():
+            return
+        lost = f"without logging what it recorded after step {ledger.step}"
+        if ledger.world_size > 1:  # no device is read: it may be stuck in a collective
+            self._has_warned = True
+            warn(f"rank {ledger.rank} ended {lost}; flush() on every rank first")
+        elif log and log.is_superseded:  # a window now would make its run the log's latest
+            self._has_warned = True
+            warn(f"a Tally ended {lost}, as a later one has written {log.path}; close() it first")
+        else:
+            ledger.log_pending()
 
     def reopen(self) -> None:
         """Note that a trainer begins to train. It may go on where it has stopped."""

@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 
 # What the last `sys.exit` stood for. Exit handlers cannot see it, and Hydra, click and
 # `torch.multiprocessing` all turn the program's exception into such a call.
-_EXIT: list[BaseException | None] = [None]
+LAST_EXIT: list[BaseException | None] = [None]
 
 
 class Exits:
     """Leaves out what was raised before it was made."""
 
     def __init__(self) -> None:
-        self._old = _EXIT[0], getattr(sys, "last_value", None), sys.exc_info()[1]
+        self._old = LAST_EXIT[0], getattr(sys, "last_value", None), sys.exc_info()[1]
 
     def error(self, *, is_caller: bool) -> BaseException | None:
         """Return the exception that ends the program, or the one in hand if it `is_caller`'s.
@@ -24,7 +24,7 @@ class Exits:
         """
         # At a prompt, the program outlives its `last_value`.
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        for error in (sys.exc_info()[1] if is_caller else None, uncaught, _EXIT[0]):
+        for error in (sys.exc_info()[1] if is_caller else None, uncaught, LAST_EXIT[0]):
             if error is not None and all(error is not old for old in self._old):
                 return fault_in(error)
         return None
@@ -55,8 +55,8 @@ def keep_the_status() -> None:
 
 def went_on() -> None:
     """Forget an exit that the program has caught."""
-    if _EXIT[0] is not None and sys.exc_info()[1] is None:
-        _EXIT[0] = None
+    if LAST_EXIT[0] is not None and sys.exc_info()[1] is None:
+        LAST_EXIT[0] = None
 
 
 @functools.cache
@@ -69,7 +69,7 @@ def follow_exits() -> None:
         if threading.current_thread() is threading.main_thread():
             stand_in = SystemExit(status)
             stand_in.__context__ = sys.exc_info()[1]
-            _EXIT[0] = fault_in(stand_in)
+            LAST_EXIT[0] = fault_in(stand_in)
         leave(status)
 
     sys.exit = exit

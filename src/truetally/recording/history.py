@@ -7,9 +7,10 @@ from dataclasses import asdict, astuple
 from typing import Any, NamedTuple
 
 from truetally.errors import InputError
-from truetally.report import Report, codec
-from truetally.report.total import Total
+from truetally.report import Report
+from truetally.report.report import Total
 from truetally.runlog import Position
+from truetally.states import Elapsed, codec
 
 FORMAT = 1
 NOTHING = Report()
@@ -35,17 +36,6 @@ class History(NamedTuple):
             raise TypeError(f"a window's name is a string, not {type(window).__name__}")
         self.totals[window] = Total(Report(step=self.totals["run"].step))
 
-    def advanced(
-        self, merged: Report, run: str, branch: str, *, closes: bool
-    ) -> tuple["History", Report, Position]:
-        """Return the history after an exchange, the whole window, and its place in the log."""
-        before = self.position if self.position.window else Position(run, branch)
-        window = merged if self.shared is NOTHING else self.shared.then(merged)
-        if not closes:
-            return History(before, self.totals, window), window, before
-        totals = {name: total.then(window) for name, total in self.totals.items()}
-        return History(Position(before.run, branch, before.window + 1), totals), window, before
-
     def dump(self) -> dict[str, Any]:
         """Return fixed keys around one string: `torch.distributed.checkpoint` loads only into
         keys that exist already, and `weights_only=True` only builtins. The checksum is inside the
@@ -53,8 +43,8 @@ class History(NamedTuple):
         """
         content = {
             "position": asdict(self.position),
-            "totals": {name: codec.encode(total.report()) for name, total in self.totals.items()},
-            "shared": codec.encode(self.shared),
+            "totals": {name: _encode(total.report()) for name, total in self.totals.items()},
+            "shared": _encode(self.shared),
         }
         payload = json.dumps(content, allow_nan=False, separators=(",", ":"))
         return {"format": FORMAT, "payload": _checksum(payload) + payload}
@@ -74,15 +64,40 @@ class History(NamedTuple):
             if _checksum(payload) != checksum:
                 raise ValueError("its checksum does not match")
             content = json.loads(payload)
-            totals = {name: Total(codec.decode(data)) for name, data in content["totals"].items()}
+            totals = {name: Total(_decode(data)) for name, data in content["totals"].items()}
             totals = {"run": totals["run"], **totals}
             position = Position(**content["position"])
             if [type(part) for part in astuple(position)] != [str, str, int]:
                 raise ValueError("its place in the log is malformed")
-            return cls(position, totals, codec.decode(content["shared"]))
+            return cls(position, totals, _decode(content["shared"]))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"this Tally state is damaged: {error}") from None
 
 
 def _checksum(payload: str) -> str:
     return f"{zlib.crc32(payload.encode()):08x}"
+
+
+def _encode(report: Report) -> dict[str, Any]:
+    """Return the step, the clock and the states, fit for strict JSON."""
+    return {
+        "step": report.step,
+        "elapsed": codec.encode(report.elapsed)[1],
+        "states": {name: codec.encode(state) for name, state in report.states.items()},
+    }
+
+
+def _decode(data: dict[str, Any]) -> Report:
+    """Undo `_encode`. Malformed data raises `ValueError`."""
+    try:
+        elapsed = codec.decode([Elapsed.kind, data["elapsed"]])
+        assert isinstance(elapsed, Elapsed)
+        durations = elapsed.seconds, *elapsed.phases.values(), *elapsed.rank_seconds.values()
+        if type(data["step"]) is not int or not all(isinstance(d, int | float) for d in durations):
+            raise ValueError("malformed window: its step or its times are not numbers")
+        if not all(type(phase) is str for phase in (*elapsed.phases, *elapsed.rank_seconds)):
+            raise ValueError("malformed window: a phase has no name")
+        states = {name: codec.decode(state) for name, state in data["states"].items()}
+        return Report(states, step=data["step"], elapsed=elapsed)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"malformed window: {error!r}") from None

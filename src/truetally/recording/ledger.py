@@ -1,106 +1,85 @@
 """A window's way from this rank's states to the totals, the log and the sinks.
 
-A signal's handler may run after any call, and may raise, or use the Tally. So each stage computes
-first and then takes effect by plain stores, and a later call finishes what an earlier one has left.
+It is open, then sent, then unlogged, and moves from each to the next by one commit. Between
+them, a signal's handler may raise or use the Tally, and a later call finishes what was left.
 """
 
 import operator
 import os
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from contextlib import AbstractContextManager, suppress
+from math import fsum
+from typing import TYPE_CHECKING, Any
 
 from truetally.distributed.exchange import Exchange
 from truetally.distributed.merge import as_report, merge
 from truetally.distributed.wire import Message, Slot
-from truetally.errors import ExchangeError, GuardError, reraise_interruption, warn
+from truetally.errors import ExchangeError, GuardError, reraise_interruption
 from truetally.recording.alarms import Alarms
+from truetally.recording.atomic import Changes, atomic
 from truetally.recording.background import Background
-from truetally.recording.clock import Clock, Spent, as_elapsed, move
 from truetally.recording.collecting.collector import Collector
 from truetally.recording.comparison import Comparison
 from truetally.recording.history import NOTHING, History
 from truetally.recording.listeners import Listener
+from truetally.recording.observations import Observations, Spent
 from truetally.recording.outputs import Outputs
-from truetally.recording.saving import may_lack
+from truetally.recording.saving import warn_if_partial
 from truetally.report import Formula, Report, derive
-from truetally.report.report import misuse
-from truetally.report.total import Total
+from truetally.report.report import Total, join_all, misuse
 from truetally.runlog import Position
 from truetally.runlog.writer import new_id
-from truetally.states import State
-from truetally.states.invalid import across_windows, join_all
+from truetally.states import Elapsed, State
+from truetally.states.invalid import across_windows
 
 if TYPE_CHECKING:
     from truetally.distributed.link import Link
 
-
-class Observations(Protocol):
-    """What this rank has recorded and not yet turned into states."""
-
-    def drain(self, into: dict[Slot, State]) -> None:
-        """Move all observations into `into` (merging with across_windows). Waits for devices."""
-
-    def holds_any(self) -> bool:
-        """Tell, without waiting, whether a drain would bring anything."""
-
-    def detach(self) -> "Observations":
-        """Move them into a new holder, without waiting; another thread will drain that."""
-
-
-_Aside = tuple[tuple[Observations, Spent], ...]
+_Logged = tuple[tuple[int, dict[str, float]], ...]
 
 
 class _Part:
-    """This rank's part of a window and, once it is sent, the call that sent it."""
+    """This rank's part of a window, with the call that sends it."""
 
-    call, step, report = "flush", 0, NOTHING
-    window = NOTHING  # the report without derived values, which one rank may have alone
-    logged: tuple[tuple[int, dict[str, float]], ...] = ()
-    link: "Link | None" = None
+    report = window = NOTHING  # with derived values, which one rank may have alone, and without
     functions: Mapping[str, Any] = {}  # of `collect`, if later calls may have replaced them
 
-    def __init__(self) -> None:
+    def __init__(self, call: str, step: Any, link: "Link | None") -> None:
+        self.call, self.step, self.link = call, step, link
         self.states: dict[Slot, State] = {}
-        self.spent: Spent = defaultdict(float)
+        self.spent: Spent = {}
         self.progress: dict[Any, Any] = {}
 
 
 class Ledger:
     """All that a Tally knows beyond its buffers. The Tally's methods give the contracts."""
 
-    _aside: _Aside
-
     def __init__(
         self,
         observations: Observations,
-        clock: Clock,
         exchange: Exchange,
         outputs: Outputs,
         comparison: Comparison,
         alarms: Alarms,
     ) -> None:
         self.exchange, self._outputs, self._comparison = exchange, outputs, comparison
-        self.alarms = alarms
+        self.alarms, self.collector = alarms, Collector()
         self.flushed: Position | None = None  # after the latest flush
         # A trainer's own figures by step, which the next flush takes to every rank's live watch.
-        self.logged: tuple[tuple[int, dict[str, float]], ...] = ()
+        self.logged: _Logged = ()
         self._history = History(Position(), {"run": Total(NOTHING)})
         self._formulas: dict[str, Formula] = {}
-        self.collector = Collector()
         self.listeners: tuple[Listener, ...] = ()
-        self._branch, self._closed = new_id(), False
+        self._branch, self.is_closed = new_id(), False
         self._resumed: int | None = None
         self._equalled_by = ""  # the call that last made the ranks' states equal
         self._has_recorded = False  # this rank has brought states to an exchange
-        self._has_warned = False  # of what was pending when its program ended
         self.thread = threading.current_thread()  # that made the Tally, or flushed it last
         self._origin = ""  # the checksum of a state that was loaded since the last exchange
         self._owner: int | None = None  # the process that has joined ranks or flushed with it
-        self.after_fork(observations, clock)
+        self.after_fork(observations)
         self._forked = False
         if self.rank == 0:
             outputs.open()
@@ -136,14 +115,12 @@ class Ledger:
 
     def derive(self, key: str, formula: Formula) -> None:
         """Compute a further figure for every report."""
-        with self._background.idle():
+        with self._idle():
             self._formulas[key] = formula
 
     def subscribe(self, listener: Listener) -> None:
         """Tell a listener the run so far, and then all that happens."""
-        with self._background.idle():
-            self._catch_up()
-            self._collect()
+        with self._idle():
             history = self._snapshot()[0]
             listener.restored(history.total("run").then(history.shared))
             self.listeners += (listener,)
@@ -153,14 +130,15 @@ class Ledger:
         self.listeners = tuple(other for other in self.listeners if other is not listener)
 
     def flush(self, step: int, call: str = "flush") -> Report:
-        """Merge all ranks' parts, close the window, and write the log and the sinks."""
+        """Merge all ranks' parts, and unless the call is "share", close the window and log it."""
         link = self._take_charge()
-        with self._background.idle():
-            self._collect()
-            self._background.raise_error()
-            if call == "flush":
+        with self._idle():
+            self._observations.drain(self.states, self._spent)
+            if self._background.error:
+                self._background.raise_error()
+            if call == "flush" and self.collector.functions:
                 self.collector.end_window()
-            return self._send(call, step, link, self._clock)
+            return self._send(_Part(call, step, link), skips_the_wait=True)
 
     def flush_async(self, step: int) -> "Future[Report]":
         """Set the window aside, and flush it on another thread."""
@@ -172,89 +150,82 @@ class Ledger:
             return future
         with suppress(TypeError):  # the flush tells all ranks of a bad step
             step = operator.index(step)
-        spent: Spent = defaultdict(float)
-        aside = self._aside = (*self._aside, (self._observations.detach(), spent))
-        self._clock.drain(spent)
-        functions = self.collector.end_window()
+        self._observations.detach()
+        detached, part = self._observations.detached, _Part("flush", step, link)
+        part.functions = self.collector.end_window()
 
         def flush() -> Report:
-            self._take_in(aside)
-            self._open.functions = functions
-            return self._send("flush", step, link)
+            for observations in detached:
+                observations.drain(self.states, self._spent)
+            return self._send(part)
 
-        future, self._aside = self._background.submit(flush), ()
-        return future
-
-    def share(self) -> None:
-        """Merge the ranks' parts, and keep them in the open window."""
-        self.flush(0, "share")
+        return self._background.submit(flush)
 
     def peek(self, *, computes: bool = True) -> Report:
         """Return the open window. Unless it `computes`, none of the user's functions runs."""
-        with self._background.idle():
-            self._catch_up()
-            self._collect()
+        with self._idle():
             window = self._snapshot()[0].shared
             return derive(self.collector.peeked(window), self._formulas) if computes else window
 
     def total(self, window: str) -> Report:
         """Return a named total."""
-        with self._background.idle():
+        with self._idle():
             self._catch_up()
             return derive(self._history.total(window), self._formulas)
 
     def reset(self, window: str) -> None:
         """Start a named total afresh."""
-        with self._background.idle():
+        with self._idle():
             self._catch_up()
             self._history.reset(window)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the totals and the open window. A rank's clock alone does not make it differ."""
-        with self._background.idle():
-            self._catch_up()
-            self._collect()
+        with self._idle():
             history, unshared = self._snapshot()
             saved = (history if unshared else self._history).dump()
-            since = sum(self._open.spent.values())
-        if unshared and self.world_size > 1:
-            warn(
-                f"state_dict() on rank {self.rank} lacks what other ranks have recorded since the "
-                "last flush; call share() on every rank first"
-            )
-        elif self.world_size > 1 and not self._has_recorded and may_lack(self._equalled_by, since):
-            warn(
-                f"rank {self.rank} has recorded nothing, and its state_dict() lacks whatever other "
-                "ranks have since the last flush; to save it, call share() on every rank first"
-            )
+            since = sum(self._spent.values())
+        if self.world_size > 1:
+            warn_if_partial(self.rank, unshared, self._has_recorded, self._equalled_by, since)
         return saved
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Go back to a saved state, or raise and change nothing."""
-        history, fresh, branch = History.load(saved), _Part(), new_id()
+        history = History.load(saved)
         origin = saved["payload"][:8] if history.position.window or history.shared.states else ""
-        with self._background.idle():
+        with self._idle():
             self._catch_up(wait=True)
-            self._collect()
-            self._history, self._open, self._shared_here = history, fresh, False
-            self._equalled_by = "load"
+            self._observations.drain(self.states, self._spent)
+            self._restore(history, origin)
             self.collector.end_window()
             self.alarms.resume(is_same_run=bool(origin))
-            self.logged = ()
-            self._branch, self._resumed, self._origin = branch, history.totals["run"].step, origin
             for listener in self.listeners:
                 listener.restored(history.total("run").then(history.shared))
             self._outputs.warn_once(misuse(history.shared, history.total("run")))
 
-    def close(self, stop_recording: Callable[[], None], write_ending: Callable[[], None]) -> None:
-        """Stop the recording, log or warn of what is pending, and let go of all that is open."""
-        if self._closed or self.is_anothers:
-            return
-        self._closed = True
-        stop_recording()
+    def holds_any(self) -> bool:
+        """Tell, without reading a device, whether anything has yet to be logged."""
+        unsent = self.states or self._sent or self._shared_here or self._unlogged
+        return bool(unsent or self._observations.holds_any())
+
+    def log_pending(self) -> list[str]:
+        """Flush what is pending if that takes no other rank, and otherwise return its keys."""
+        with self._idle():
+            self._publish()
+            history, unshared = self._snapshot()
+            if (unshared or self._shared_here) and self.world_size > 1:
+                return list(history.shared.states)
+            if unshared or self._shared_here:
+                with suppress(GuardError):  # there is nothing left to stop
+                    self._send(_Part("flush", history.shared.step, None))
+            return []
+
+    def close(self, warn_of: Callable[[list[str]], None], write_ending: Callable[[], None]) -> None:
+        """Log what is pending or warn of its keys, and let go of all that is open."""
+        self.is_closed = True
         try:
-            with self._background.idle(stop=True):
-                self._log_pending()
+            self._background.stop()
+            warn_of(self.log_pending())
         finally:
             for listener in self.listeners:
                 listener.closed()
@@ -263,82 +234,41 @@ class Ledger:
             self._outputs.close(is_first=self.rank == 0)
         self._background.raise_error()
 
-    def end_unclosed(self) -> None:
-        """Log or warn of what is pending as `close` does, but leave all open."""
-        if self._closed or self._has_warned or self.is_anothers:
-            return
-        unsent = self._open.states or self._sent or self._aside or self._shared_here
-        if not (unsent or self._unlogged or self._observations.holds_any()):
-            return
-        log, step = self._outputs.log, self._history.totals["run"].step
-        lost = f"without logging what it recorded after step {step}"
-        if self.world_size > 1:  # no device is read: it may be stuck in a collective
-            self._has_warned = True
-            warn(f"rank {self.rank} ended {lost}; flush() on every rank first")
-        elif log and log.is_superseded:  # a window now would make its run the log's latest
-            self._has_warned = True
-            warn(f"a Tally ended {lost}, as a later one has written {log.path}; close() it first")
-        else:
-            with self._background.idle():
-                self._log_pending()
-
-    def after_fork(self, observations: Observations, clock: Clock) -> None:
+    def after_fork(self, observations: Observations) -> None:
         """Start with no window, locks or thread: in a forked child, those are the parent's."""
-        self._observations, self._clock, self._background = observations, clock, Background()
-        # Observations pass through these four, in this order, and are always in just one.
-        self._aside = ()
-        self._open = _Part()
+        self._observations, self._background = observations, Background()
+        self.states: dict[Slot, State] = {}  # the open window, as far as it has been drained
+        self._spent: Spent = {}
         self._sent: _Part | None = None
-        self._unlogged: tuple[_Part, Position, Position, int | None] | None = None
+        self._unlogged: tuple[_Part, Position, Position, int | None, _Logged] | None = None
         self._shared_here = False  # as opposed to restored, and so safe in a checkpoint
         self._forked, self._publishing = True, False
 
+    def _idle(self) -> AbstractContextManager[bool]:
+        if self._background.queue:
+            self._background.finish()
+        return self._background.lock
+
     def _take_charge(self) -> "Link | None":
-        if self._closed:
+        if self.is_closed:
             raise RuntimeError("this Tally is closed")
         self._owner, self.thread = self._owner or os.getpid(), threading.current_thread()
-        if self.is_anothers:
+        if self._forked and self.is_anothers:
             raise RuntimeError("this Tally belongs to the process that forked this one")
         return self.exchange.link()
 
-    def _log_pending(self) -> None:
-        self._publish()
-        self._catch_up()
-        self._collect()
-        history, unshared = self._snapshot()
-        if (unshared or self._shared_here) and self.world_size == 1:
-            with suppress(GuardError):  # there is nothing left to stop
-                self._send("flush", history.shared.step, None)
-        elif (unshared or self._shared_here) and not self._has_warned:
-            lost = f"closed without logging {', '.join(history.shared.states)}"
-            warn(f"rank {self.rank} {lost}; flush() on every rank first")
-
-    def _collect(self) -> None:
-        if self._aside:
-            self._take_in(self._aside)
-        self._observations.drain(self._open.states)
-        # The clock comes last, so that a device's queued work counts in the window that queued it.
-        self._clock.drain(self._open.spent)
-
-    def _take_in(self, aside: _Aside) -> None:
-        for observations, spent in aside:
-            observations.drain(self._open.states)
-            move(spent, self._open.spent)
-
-    def _send(
-        self, call: str, step: Any, link: "Link | None", clock: Clock | None = None
-    ) -> Report:
-        """Send the open part. An interrupted call comes first, unless this just repeats it."""
+    def _send(self, part: _Part, skips_the_wait: bool = False) -> Report:
+        """Send the open window. An interrupted call comes first, unless this just repeats it."""
         if self._unlogged:
             self._publish()
-        if part := self._sent:
-            self._finish(part)
-        if not part or self._open.states or (part.call, part.step) != (call, step):
-            fresh = _Part()
-            part, self._open, self._sent = self._open, fresh, self._open
-            part.call, part.step, part.link = call, step, link
-            self._finish(part, clock=clock)
-        if call == "flush":
+        if earlier := self._sent:
+            self._finish(earlier)
+        if not earlier or self.states or (earlier.call, earlier.step) != (part.call, part.step):
+            self._seal(part)
+            self._finish(part, skips_the_wait=skips_the_wait)
+        else:
+            part = earlier
+        if part.call == "flush":
             for listener in self.listeners:
                 listener.flushed(part.report)
             self.alarms.stop_if_due()
@@ -346,66 +276,125 @@ class Ledger:
 
     def _catch_up(self, *, wait: bool = False) -> None:
         """Finish an interrupted call, if that takes no waiting."""
-        if self._unlogged and not self._publishing:
+        if not self._publishing:
             self._publish()
         if self._sent:
             with suppress(ExchangeError, BlockingIOError):
                 self._finish(self._sent, wait=wait)
 
-    def _finish(self, part: _Part, *, wait: bool = True, clock: Clock | None = None) -> None:
+    def _finish(self, part: _Part, *, wait: bool = True, skips_the_wait: bool = False) -> None:
         """Merge the part with the other ranks' and keep the result, or take it back and raise."""
-        link, history = part.link, self._history
         try:
-            if link:
-                merged = link.reduce(lambda rank: self._message(part, rank), part.progress, wait)
-            else:
-                merged = merge([self._message(part, 0)])
-            if part.call == "flush":
-                given = part.functions, link, part.progress, wait
-                history, merged = self.collector.closed(history, merged, *given)
+            window, shared, merged, doubts = self._merge(part, wait)
         except Exception as error:
             reraise_interruption(error)
-            if part.report is not NOTHING:  # a handler finished it, and got in this try's way
+            if part.window is not NOTHING:  # a handler finished it, and got in this try's way
                 return
             if not isinstance(error, BlockingIOError):
-                whole = self._joined(part)
-                if self._sent is part:
-                    self._open, self._sent = whole, None
+                self._take_back(part)
             raise
-        if link and clock:  # the wait for a slower rank is in that rank's window already
-            clock.drain(defaultdict(float))
+        if part.link and skips_the_wait:  # which is in a slower rank's window already
+            with self._observations.lock:
+                self._observations.skip_time()
+        is_first = self._sent is part
+        self._advance(part, window if shared is NOTHING else shared.then(window), merged)
+        self._publish()
+        if part.link and merged and is_first:
+            self._outputs.warn_once(part.link.review(merged) + doubts)
+
+    def _merge(self, part: _Part, wait: bool) -> tuple[Report, Report, Message | None, list[str]]:
+        """Return all ranks' parts, what they shared before, their message, and any warnings."""
+        link, history = part.link, self._history
+        if not (link or self.collector.functions or history.shared is not NOTHING):
+            states = {name: state for (name, _), state in part.states.items()}
+            if len(states) == len(part.states):  # so there is nothing to merge
+                window = Report(states, step=self._check(part, 0), elapsed=_elapsed(part.spent))
+                return window, NOTHING, None, []
+        if link:
+            merged = link.reduce(lambda rank: self._message(part, rank), part.progress, wait)
+        else:
+            merged = merge([self._message(part, 0)])
+        if part.call == "flush":
+            given = part.functions, link, part.progress, wait
+            history, merged = self.collector.closed(history, merged, *given)
         merged, doubts = self._comparison.judge(merged) if link else (merged, [])
-        window, closes = as_report(merged), part.call == "flush"
-        shared_here = not closes and (self._shared_here or bool(merged.states))
-        after, window, before = history.advanced(window, merged.run, merged.branch, closes=closes)
+        return as_report(merged), history.shared, merged, doubts
+
+    def _check(self, part: _Part, rank: int) -> int:
+        """Return the part's step, or raise if this rank could not log it."""
+        try:
+            step = operator.index(part.step) if part.call == "flush" else self.step
+        except TypeError:
+            raise TypeError(f"flush(step) takes an integer, not {part.step!r}") from None
+        if rank == 0 and self._outputs.log:
+            self._outputs.log.claim()
+        return step
+
+    def _message(self, part: _Part, rank: int) -> Message:
+        step = self._check(part, rank)
+        states = self._comparison.with_claims(part.states) if part.link else part.states
+        own = states, _elapsed(part.spent), step, self._history.position.run, self._branch
+        calls = ((rank, part.call, step),)
+        return Message(*own, rank, rank, "", self._origin, calls, logged=self.logged)
+
+    @atomic
+    def _seal(self, part: _Part) -> Changes:
+        yield from ((part.states.update, self.states), (self.states.clear,))
+        yield from ((part.spent.update, self._spent), (self._spent.clear,))
+        yield setattr, self, "_sent", part
+
+    @atomic
+    def _take_back(self, part: _Part) -> Changes:
+        if self._sent is part:
+            states, spent = self._unshared()
+            yield from ((self.states.clear,), (self.states.update, states))
+            yield self._spent.update, spent
+            yield setattr, self, "_sent", None
+
+    @atomic
+    def _advance(self, part: _Part, window: Report, merged: Message | None) -> Changes:
         if self._sent is not part:
             return
-        self._history, self._sent, self._shared_here = after, None, shared_here
-        self._branch, self._origin = merged.branch, ""
-        part.report = part.window = window
-        self._equalled_by = part.call
-        if part.states:
-            self._has_recorded = True
+        (before, totals, _), closes = self._history, part.call == "flush"
+        run, branch = (merged.run, merged.branch) if merged else (before.run, self._branch)
+        before = before if before.window else Position(run, branch)
+        logged = merged.logged if merged else self.logged
+        own: dict[str, Any] = {"_sent": None, "_branch": branch, "_origin": ""}
+        own["_equalled_by"], own["_has_recorded"] = (
+            part.call,
+            self._has_recorded or bool(part.states),
+        )
+        own["_shared_here"] = not closes and (self._shared_here or bool((merged or part).states))
         if closes:
-            self._unlogged, self._resumed = (part, before, after.position, self._resumed), None
-            self.flushed, self.logged, part.logged = after.position, (), merged.logged
-        self._publish()
-        if link:
-            self._outputs.warn_once(link.review(merged) + doubts)
+            after = Position(before.run, branch, before.window + 1)
+            totals = {name: total.then(window) for name, total in totals.items()}
+            own["_unlogged"] = part, before, after, self._resumed, logged
+            own["flushed"], own["_resumed"], own["logged"] = after, None, ()
+        own["_history"] = History(after, totals) if closes else History(before, totals, window)
+        yield vars(self).update, own
+        yield vars(part).update, {"report": window, "window": window}
+
+    @atomic
+    def _restore(self, history: History, origin: str) -> Changes:
+        yield from ((self.states.clear,), (self._spent.clear,))
+        yield vars(self).update, {"_history": history, "_origin": origin, "_branch": new_id()}
+        yield vars(self).update, {"_shared_here": False, "_equalled_by": "load", "logged": ()}
+        yield setattr, self, "_resumed", history.totals["run"].step
 
     def _publish(self) -> None:
         """Write out the closed window. The log can take it twice; the sinks get it once at most."""
         if not (unlogged := self._unlogged):
             return
-        part, before, after, resumed = unlogged
+        (part, before, after, resumed, logged), outputs = unlogged, self._outputs
         writes = not part.link or part.link.roster.rank == 0
         try:
             self._publishing = True
-            report = part.report = derive(part.window, self._formulas)
-            if writes and self._outputs.log and self._unlogged is unlogged:
+            if self._formulas:
+                part.report = derive(part.window, self._formulas)
+            if writes and outputs.log and self._unlogged is unlogged:
                 if part.link:
-                    self._outputs.record.origin["world_size"] = len(part.link.roster.members)
-                self._outputs.log.write(report, before, after)
+                    outputs.record.origin["world_size"] = len(part.link.roster.members)
+                outputs.log.write(part.report, before, after)
         except Exception as error:
             reraise_interruption(error)
             if self._unlogged is unlogged:  # as in `_finish`
@@ -414,37 +403,29 @@ class Ledger:
             self._publishing = False
         if self._unlogged is unlogged:
             self._unlogged = None
-            if writes:
-                self._outputs.show(report, resumed)
-            for step, figures in part.logged:
+            if writes and outputs.sinks:
+                outputs.show(part.report, resumed)
+            for step, figures in logged:
                 self.alarms.take(Report(values=figures, step=step), speaks=writes)
             self.alarms.take(part.window, speaks=writes)
-            self._outputs.warn_once(misuse(report, self._history.totals["run"].latest))
+            if messages := misuse(part.report, self._history.totals["run"].latest):
+                outputs.warn_once(messages)
 
-    def _message(self, part: _Part, rank: int) -> Message:
-        history = self._history
-        try:
-            step = operator.index(part.step) if part.call == "flush" else history.totals["run"].step
-        except TypeError:
-            raise TypeError(f"flush(step) takes an integer, not {part.step!r}") from None
-        if rank == 0 and self._outputs.log:
-            self._outputs.log.claim()
-        states = self._comparison.with_claims(part.states) if part.link else part.states
-        own = states, as_elapsed(part.spent), step, history.position.run, self._branch
-        calls = ((rank, part.call, step),)
-        return Message(*own, rank, rank, "", self._origin, calls, logged=self.logged)
-
-    def _joined(self, sent: _Part | None) -> _Part:
-        """Return a copy of the open part, with what was sent before it."""
-        whole = _Part()
-        for part in filter(None, (sent, self._open)):
-            join_all(whole.states, part.states.copy(), across_windows)
-            move(part.spent.copy(), whole.spent)
-        return whole
+    def _unshared(self) -> tuple[dict[Slot, State], Spent]:
+        """Return a copy of the open window, with what was sent before it."""
+        sent = self._sent or _Part("", 0, None)
+        states, spent = sent.states.copy(), sent.spent.copy()
+        join_all(states, self.states.copy(), across_windows)
+        return states, spent | {p: spent.get(p, 0.0) + s for p, s in self._spent.copy().items()}
 
     def _snapshot(self) -> tuple[History, bool]:
         """Return the history with this rank's part as shared, and whether that has any states."""
-        history, own = self._history, self._joined(self._sent)
-        message = Message(own.states, as_elapsed(own.spent), history.totals["run"].step)
-        shared = history.shared.then(as_report(merge([message])))
-        return history._replace(shared=shared), bool(own.states)
+        self._catch_up()
+        self._observations.drain(self.states, self._spent)
+        history, (states, spent) = self._history, self._unshared()
+        own = as_report(merge([Message(states, _elapsed(spent), self.step)]))
+        return history._replace(shared=history.shared.then(own)), bool(states)
+
+
+def _elapsed(spent: Spent) -> Elapsed:
+    return Elapsed(fsum(spent.values()), spent, spent)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from truetally.distributed.layout import Layout
 from truetally.recording.alarms import Alarms
 from truetally.recording.scopes import Scopes
-from truetally.recording.window import Reading, States
+from truetally.recording.transfers import Reading, States
 from truetally.report import Report
 
 

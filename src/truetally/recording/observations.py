@@ -1,30 +1,26 @@
-"""All that this rank has recorded, on the host and on devices, and its way to states.
+"""All that this rank has recorded, on the host and on devices, and the time that it has taken."""
 
-A signal's handler may run after any call, and save the Tally or raise. So a drain works out each
-result first, and then, unless a handler has got there before, commits it with plain stores.
-"""
-
-import itertools
 import threading
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from truetally.distributed.wire import Slot
+from truetally.recording.atomic import Changes, atomic
 from truetally.recording.context import refuse_capture
 from truetally.recording.samples import SEND_AT, Samples
-from truetally.recording.steps import Step, counted, dropped, leftovers
-from truetally.recording.window import FOLD_AT, Reading, States, Window, reading, then
+from truetally.recording.steps import Step, dropped
+from truetally.recording.transfers import Reading, Transfers, deferring
+from truetally.recording.window import FOLD_AT, Window
 from truetally.states import State, Steps
-from truetally.states.stacks import Stack, joined, pushed
 
 if TYPE_CHECKING:
     from truetally.recording.devices import Device
 
-# How many steps may wait for a device's verdict before the verdicts are sent for.
-UNDECIDED_AT_MOST = 1024
 # How many keys of earlier steps a step may have to pass over before they are forgotten.
 IDLE_AT_MOST = 64
+
+Spent = dict[str, float]  # seconds, by phase
 
 
 class Scope(NamedTuple):
@@ -38,23 +34,18 @@ class Scope(NamedTuple):
 class Observations:
     """The open window, the open step's part of it, and what waits for a device to be read."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, now: Callable[[], float]) -> None:
         self.lock = threading.RLock()
-        self.scope = scope
-        self.window, self.staged = Window(), Window()
-        # A step that has ended stays here until all of it is taken, so no part is taken alone.
-        self.ending: Step | None = None
-        self._held: Window | None = None  # what it has staged, if it has to wait
+        self.scope, self.now = scope, now
+        self._since, self._spent = float(now()), defaultdict[str, float](float)
+        self.window, self.staged, self.transfers = Window(), Window(), Transfers()
+        self.ending: Step | None = None  # a step that has ended, until it is counted
         self._retired: Window | None = None  # the last `staged`, in which a thread may yet record
         self.devices: dict[Any, Device] = {}
         self.on_devices = 0  # the calls that have recorded there since they were last read
         # Once a name's latest value has been on a device, all go there, which keeps their order.
         self.homes: dict[str, Any] = {}
-        # A reading waits, is sent for along with all that wait, and is then settled into states.
-        self._waiting: list[Reading] = []
-        self._sent: list[tuple[list[Reading], Callable[[], list[Any]]]] = []
-        self._settled: dict[Slot, Stack] = {}
-        self._detached: list[Observations] = []
+        self.detached: list[Observations] = []  # and not yet drained
         self._drained = False
 
     def device(self, like: Any) -> "Device":
@@ -67,170 +58,163 @@ class Observations:
 
     def enter(self, scope: Scope) -> None:
         """Leave the current scope for another. The caller holds the lock."""
-        step = self.ending
+        if scope.phase != self.scope.phase:
+            now = float(self.now())
+            self._spent[self.scope.phase] += now - self._since
+            self._since = now
         if self.devices:
-            self._sweep(None if step is None else dropped(step))
-        if step is not None:
-            self._take(step)
+            self._sweep(None if self.ending is None else dropped(self.ending))
+        if self.ending is not None:
+            self.end_step(self.ending)
         self.scope = scope
 
-    def count(self, step: Step) -> None:
-        """Take a step that holds no observations, outside any other. The caller holds the lock."""
-        self.ending = step
-        self._take(step)
+    def end_step(self, step: Step) -> None:
+        """Count the step that is `ending`, with what it has staged. The caller holds the lock."""
+        staged, transfers = self.staged, self.transfers
+        # Ranks match their steps by number, so none may overtake one that is undecided.
+        waits = step.reasons or step.conditions or transfers.waiting or transfers.sent
+        steps = None if waits or staged.buffers else self.window.buffers.get(step.slot)
+        if steps and steps.kind is Steps and len(steps.numbers) < FOLD_AT and self.ending is step:
+            self.ending = None
+            steps.numbers.append(1)  # nothing is staged, so there is no more to commit
+            return
+        is_sparse = len(staged.buffers) > IDLE_AT_MOST and _count_idle(staged) > IDLE_AT_MOST
+        self._end_step(step, bool(waits))
+        if waits:
+            transfers.bound()
+        if is_sparse:
+            self._gather()
+            self._retired, self.staged = self.staged, Window()
 
     def wait_for(self, reading: Reading) -> None:
         """Keep a reading until its device is next read. The caller holds the lock."""
-        self._waiting.append(reading)
-        self._bound_waiting()
+        self.transfers.waiting.append(reading)
+        self.transfers.bound()
 
     def send_large_samples(self) -> None:
-        """Start reading the samples that have piled up on a device, so that they stay few."""
-        pending = self.window.pending
-        items = list(pending.items())
-        if any(isinstance(item, Samples) and item.size >= SEND_AT for _, item in items):
+        """Start reading the samples that wait on a device, so that they stay few."""
+        items = list(self.window.pending.values())
+        if any(isinstance(item, Samples) and item.size >= SEND_AT for item in items):
+            self.transfers.settle()  # that was sent for as many samples ago, so this does not wait
             # All go together, or the next key to fill up would wait for this one's transfer.
-            self._settle()  # that was sent for a whole pile ago, so this does not wait
-            waiting = [*self._waiting, *(reading(slot, item) for (slot, _), item in items)]
-            if self.window.pending is pending:
-                self._waiting, self.window.pending = waiting, {}
-                self._send()
+            self.transfers.send(self.window)
 
     def holds_any(self) -> bool:
         """Tell, without reading a device, whether a drain would bring anything."""
-        waiting = self.window.pending or self._waiting or self._sent or self._settled
-        buffers = list(self.window.buffers.values())
-        return bool(
-            waiting or self.on_devices or any(b.numbers or b.state is not None for b in buffers)
-        )
+        window, transfers = self.window, self.transfers
+        waiting = window.pending or transfers.waiting or transfers.sent or transfers.settled
+        elsewhere = self.on_devices or any(not other._drained for other in self.detached)
+        return bool(waiting or elsewhere or _count_idle(window) < len(window.buffers))
 
     def mark(self) -> object:
         """Return something that changes when anything is recorded. Any thread may ask."""
         windows = self.window, self.staged
         held = [(len(b.numbers), id(b.state)) for w in windows for b in list(w.buffers.values())]
-        piles = [(id(p), getattr(p, "size", 0)) for w in windows for p in list(w.pending.values())]
-        return held, piles, self.on_devices, len(self._waiting)
+        items = [(id(p), getattr(p, "size", 0)) for w in windows for p in list(w.pending.values())]
+        return held, items, self.on_devices, len(self.transfers.waiting)
 
     def detach(self) -> "Observations":
-        """Move all but the open step to a new holder, and start reading devices without waiting."""
-        later = Observations(Scope())
+        """Move all but the open step to a new holder, and start reading devices without waiting.
+
+        If nobody comes to drain the holder, the next `drain` here does.
+        """
+        later = Observations(Scope(), float)  # whose clock stands still
         with self.lock:
             self._gather()
-            self._send(everything=True)
-            # If its flush never comes to be queued, the next `drain` here picks it up.
-            self._detached = [*(other for other in self._detached if not other._drained), later]
-            later.window.absorb(self.window)
-            later._sent, later._settled = self._sent, self._settled
-            self._sent, self._settled = [], {}
+            self._send()
+            self._detach(later)
         return later
 
-    def drain(self, into: dict[Slot, State]) -> None:
-        """Move all but the open step into these states. This waits for devices."""
+    def drain(self, into: dict[Slot, State], spent: Spent | None = None) -> None:
+        """Move all but the open step into these states, and the time too. It waits for devices."""
         with self.lock:
-            for detached in self._detached:
-                detached.drain(into)
-            self._gather()
-            if self.devices or self.window.pending or self._waiting or self._sent or self._settled:
-                self._send(everything=True)
-                self._settle()
-                for slot in list(self._settled):
-                    self.window.buffer(slot)
-            for slot, buffer in list(self.window.buffers.items()):
-                if buffer.numbers or buffer.state is not None or slot in self._settled:
-                    version = buffer.version
-                    state, count = buffer.merged(into.get(slot))
-                    if (stack := self._settled.get(slot)) is not None:
-                        state = then(state, joined(stack))
-                    if state is not None and buffer.version == version:
-                        into[slot], buffer.state, buffer.version = state, None, version + 1
-                        del buffer.numbers[:count]
-                        if slot in self._settled:
-                            del self._settled[slot]
-            self._detached, self._drained = [], True
+            for detached in self.detached:
+                detached.drain(into, spent)
+            if self.ending is not None or self._retired is not None:
+                self._gather()
+            transfers = self.transfers
+            if self.devices or self.window.pending or transfers.waiting or transfers.sent:
+                self._send()
+                transfers.settle()
+            # The clock comes last, so that a device's queued work counts where it was queued.
+            self._drain(into, spent)
 
-    def _take(self, step: Step) -> None:
-        """Count the step that is ending, with what it has staged, or finish doing so."""
-        # Ranks match their steps by number, so none may overtake one that is undecided.
-        if step.reasons or step.conditions or self._waiting or self._sent or self._held:
-            held = self._held = self._held or Window()
-            idle = held.absorb(self.staged)
-            readings = held.readings()
-            tensors = [flag for _, flag in step.conditions] + _tensors(readings)
-            undecided = Reading(tensors, partial(_judge, step, held, readings))
-            if self.ending is step:
-                self._waiting += [undecided]
-            self.ending = self._held = None
-            self._bound_waiting()
-        else:
-            idle = self.window.absorb(self.staged)
-            steps = self.window.buffer(step.slot)
-            steps.kind, steps.phase = Steps, step.phase
-            if self.ending is step:
-                steps.numbers += [1]
-            self.ending = None
-            if len(steps.numbers) >= FOLD_AT:
-                steps.add(None)
-        if idle > IDLE_AT_MOST:
-            self._gather()
-            self._retired, self.staged = self.staged, Window()
+    @atomic
+    def _drain(self, into: dict[Slot, State], spent: Spent | None) -> Changes:
+        if settled := self.transfers.settled:
+            for slot in list(settled):
+                self.window.buffer(slot)
+            yield (settled.clear,)
+        yield from self.window.emptying(into, settled)
+        if spent is not None:
+            yield from self._moving_time(spent)
+        if self.detached or not self._drained:
+            yield setattr, self, "detached", []
+            yield setattr, self, "_drained", True
+
+    @atomic
+    def _detach(self, later: "Observations") -> Changes:
+        yield from later.window.absorbing(self.window)
+        yield from self._moving_time(later._spent)
+        yield setattr, later.transfers, "sent", self.transfers.sent
+        yield setattr, later.transfers, "settled", self.transfers.settled
+        yield setattr, self.transfers, "sent", []
+        yield setattr, self.transfers, "settled", {}
+        yield setattr, self, "detached", [*(o for o in self.detached if not o._drained), later]
+
+    @atomic
+    def _end_step(self, step: Step, waits: bool) -> Changes:
+        if self.ending is not step:
+            return
+        yield setattr, self, "ending", None
+        if waits:
+            yield from deferring(step, self.staged, self.transfers)
+            return
+        yield from self.window.absorbing(self.staged)
+        steps = self.window.buffer(step.slot)
+        steps.kind, steps.phase = Steps, step.phase
+        if len(steps.numbers) >= FOLD_AT:
+            yield from steps.adding(None)
+        yield steps.numbers.append, 1
+
+    @atomic
+    def _absorb_retired(self) -> Changes:
+        if (retired := self._retired) is not None:
+            yield from self.window.absorbing(retired)
+            yield setattr, self, "_retired", None
+
+    def _moving_time(self, into: Spent) -> Changes:
+        spent, since, phase = {**self._spent}, self._since, self.scope.phase
+        now = float(self.now())
+        spent[phase] = spent.get(phase, 0.0) + (now - since)
+        yield into.update, {p: into.get(p, 0.0) + s for p, s in spent.items()} if into else spent
+        yield setattr, self, "_since", now
+        yield (self._spent.clear,)
+
+    @atomic
+    def skip_time(self) -> Changes:
+        """Leave the time since the last drain out of every window. Hold the lock."""
+        return self._moving_time({})
 
     def _gather(self) -> None:
         """Take in what is left of the steps that have ended."""
         if self.ending is not None:
             self.enter(self.scope)
-        if self._retired is not None:
-            self.window.absorb(self._retired)
-            self._retired = None
-
-    def _bound_waiting(self) -> None:
-        if len(self._waiting) >= UNDECIDED_AT_MOST:
-            self._settle()  # those were sent for as many steps ago, so this does not wait
-            self._send()
+        self._absorb_retired()
 
     def _sweep(self, verdict: Any = None) -> None:
         phase, in_step, paused = self.scope
         for device in self.devices.values():
             device.slab.sweep(None if paused else phase, in_step, verdict)
 
-    def _send(self, *, everything: bool = False) -> None:
-        """Start one transfer from each device, of the steps that wait or of everything."""
-        if everything:
-            refuse_capture("Reading a Tally")
-            self._sweep()
-            for device in self.devices.values():
-                device.hand_over(self._waiting)
-            self.on_devices = 0
-        waiting, fetch = self._waiting, list
-        readings = self.window.readings() + waiting if everything else waiting
-        if tensors := _tensors(readings):
-            from truetally.reduce.transfer import send_for
-
-            fetch = send_for(tensors)  # type: ignore[assignment]
-        if readings and self._waiting is waiting:
-            self._sent += [(readings, fetch)]
-            self._waiting, self.window.pending = [], {} if everything else self.window.pending
-
-    def _settle(self) -> None:
-        sent, settled = self._sent, dict(self._settled)
-        for readings, fetch in sent:
-            for slot, state in _read(readings, fetch()):
-                settled[slot] = pushed(settled.get(slot, ()), state)
-        if self._sent is sent:
-            self._sent, self._settled = [], settled
+    def _send(self) -> None:
+        refuse_capture("Reading a Tally")
+        self._sweep()
+        for device in self.devices.values():
+            device.hand_over(self.transfers.waiting)
+        self.on_devices = 0
+        self.transfers.send(self.window)
 
 
-def _tensors(readings: list[Reading]) -> list[Any]:
-    return [tensor for each in readings for tensor in each.tensors]
-
-
-def _read(readings: list[Reading], arrays: list[Any]) -> Iterator[tuple[Slot, State]]:
-    rest = iter(arrays)
-    for tensors, settle in readings:
-        yield from settle(list(itertools.islice(rest, len(tensors))))
-
-
-def _judge(step: Step, held: Window, readings: list[Reading], arrays: Any) -> States:
-    """Return what counts of a step, given the copies of its conditions and then of its tensors."""
-    slot, steps = counted(step, arrays[: len(step.conditions)])
-    states = [*held.states(), *_read(readings, arrays[len(step.conditions) :])]
-    return [*(leftovers(states) if steps.discards else states), (slot, steps)]
+def _count_idle(window: Window) -> int:
+    return sum(not b.numbers and b.state is None for b in list(window.buffers.values()))

@@ -28,15 +28,15 @@ class Outputs:
         self._run_dir = run_dir
         self.folder = None if run_dir is None else Path(run_dir).absolute()
         self.log: LogWriter | None = None
-        self._sinks = [Console()] if sinks is None else list(sinks)
+        self.sinks = [Console()] if sinks is None else list(sinks)
         self._failed: set[int] = set()
         self._warned: set[str] = set()
-        for sink in self._sinks:
+        for sink in self.sinks:
             if isinstance(sink, type) or not callable(getattr(sink, "write", None)):
                 given = without_secrets(repr(sink))
                 raise TypeError(f"a sink is an object with write(report), and {given} is not")
-        self.is_silent = not self._sinks
-        urls = [url for sink in self._sinks if isinstance(sink, Notify) for url in sink.secrets]
+        self.is_silent = not self.sinks
+        urls = [url for sink in self.sinks if isinstance(sink, Notify) for url in sink.secrets]
         self.record = Record(secrets=urls)
         self.describe(config, total_steps)
 
@@ -44,24 +44,24 @@ class Outputs:
         """Take the run's settings and its plan, or more of them."""
         self.record.update(config, total_steps)
         name = "truetally" if self._run_dir is None else self.record.hide(os.fspath(self._run_dir))
-        for sink in self._sinks:
+        for sink in self.sinks:
             if isinstance(sink, Sink):
                 sink.note_run(name, self.record.planned_steps)
 
     @property
     def exist(self) -> bool:
         """Whether a flush puts anything out."""
-        return self._run_dir is not None or bool(self._sinks)
+        return self._run_dir is not None or bool(self.sinks)
 
     @property
     def has_services(self) -> bool:
         """Whether any sink sends its reports to a service."""
-        return any(isinstance(sink, ServiceSink | Notify) for sink in self._sinks)
+        return any(isinstance(sink, ServiceSink | Notify) for sink in self.sinks)
 
     @property
     def can_alert_anywhere(self) -> bool:
         """Whether any sink takes the news of a death from a rank other than the first."""
-        return any(map(_alerts_anywhere, self._sinks))
+        return any(map(_alerts_anywhere, self.sinks))
 
     def open(self) -> None:
         """Make the log's folder and file, or raise `InputError`."""
@@ -70,14 +70,14 @@ class Outputs:
 
     def show(self, report: Report, resumed: int | None) -> None:
         """Give the sinks a window. `resumed` is the step of a checkpoint loaded since the last."""
-        if self._sinks:
+        if self.sinks:
             if resumed is not None:
                 self._tell("rewind", resumed)
             self._tell("write", report)
 
     def announce(self, finding: Finding) -> None:
         """Alert every sink. Without a console, the alarm goes to Python's logging."""
-        if not (self.is_silent or any(isinstance(sink, Console) for sink in self._sinks)):
+        if not (self.is_silent or any(isinstance(sink, Console) for sink in self.sinks)):
             logging.getLogger("truetally").warning("truetally %s", printable(str(finding)))
         self._tell("alert", finding)
 
@@ -102,7 +102,7 @@ class Outputs:
 
     def note_loss(self, name: str, is_distance: bool) -> None:
         """Tell the consoles what a loss's graph has shown."""
-        for sink in self._sinks:
+        for sink in self.sinks:
             if isinstance(sink, Console):
                 sink.note_loss(name, is_distance)
 
@@ -121,7 +121,7 @@ class Outputs:
 
     def _tell(self, method: str, *args: object, only: Callable[[Any], bool] | None = None) -> None:
         failures = []
-        for index, sink in enumerate(self._sinks):
+        for index, sink in enumerate(self.sinks):
             try:
                 if hasattr(sink, method) and (only is None or only(sink)):
                     getattr(sink, method)(*args)

@@ -7,10 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from truetally.distributed.layout import Layout, Replicated, as_shard, set_apart
-from truetally.errors import reraise_interruption, warn
+from truetally.errors import reraise_interruption
 from truetally.recording import context
-from truetally.recording.collecting import columns, functions
-from truetally.recording.collecting.collector import Collector
 from truetally.recording.deferred import Deferred
 from truetally.recording.distances import is_distance
 from truetally.recording.groups import Groups, Labels, Metric, label_names
@@ -21,7 +19,6 @@ from truetally.recording.window import FOLD_AT
 from truetally.reduce import arrays, cells
 from truetally.reduce.norms import shards_of, sum_of_squares
 from truetally.reduce.operands import (
-    SCALARS,
     aligned,
     check,
     fit,
@@ -33,7 +30,7 @@ from truetally.reduce.operands import (
     scalar,
     shape_of,
 )
-from truetally.states import Classification, Kind, Loss, Norm, State, Timer, Worst
+from truetally.states import Classification, Flops, Kind, Loss, Norm, State, Timer
 from truetally.states.arithmetic import is_finite
 from truetally.states.classification import fits_two_axes
 from truetally.states.plain import snapshot
@@ -74,22 +71,18 @@ class Recorder:
         """Record a value or a total, with its weight."""
         if (value is None) is (total is None):
             raise TypeError(f"{kind.kind}({name!r}) takes either a value or total=")
-        number = given = total if value is None else value
-        is_traced, is_capturing, backward_pass = self.probes
-        if mask is by is labels is None and not (
-            is_traced() or is_capturing() or backward_pass() >= 0
-        ):
-            if type(number) is not float:
-                number = SCALARS[type(number)](number)
-            count = weight if type(weight) is int else scalar(weight)
+        given = total if value is None else value
+        if by is labels is None and self.is_plain():
+            number, count = scalar(given), weight if type(weight) is int else scalar(weight)
             if type(count) in _NUMBERS and not count < 0:
-                if type(number) in _NUMBERS:
+                if type(number) in _NUMBERS and mask is None:
                     number = number if value is None else number * count
-                    return self._append(kind, name, (number, count), replicated, given)
-                floats = floats_on_the_host(value) if type(count) is int and count == 1 else None
-                if floats is not None and is_finite((pair := arrays.float_total(floats))[0]):
-                    return self._append(kind, name, pair, replicated, given)  # as of token losses
-        if kind is Loss and not is_traced():
+                    return self.append(kind, name, (number, count), replicated, given)
+                if type(count) is int and count == 1 and (parts := floats_on_the_host(value, mask)):
+                    pair = arrays.float_total(*parts)  # as of token losses
+                    if is_finite(pair[0]):
+                        return self.append(kind, name, pair, replicated, given)
+        if kind is Loss and not self._is_traced():
             self._note_loss(name, given)
         options = (("summed", True),) if value is None else ()
         return self.record(kind, name, (given, weight), mask, by, labels, replicated, options)
@@ -98,13 +91,19 @@ class Recorder:
         self, kind: type[Kind], name: str, value: Any, mask: Any = None, replicated: Any = None
     ) -> None:
         """Record a value that has no weight."""
-        is_traced, is_capturing, backward_pass = self.probes
-        if mask is None and not (is_traced() or is_capturing() or backward_pass() >= 0):
+        if mask is None and self.is_plain():
             value = value if type(value) is float else scalar(value)
             if type(value) in _NUMBERS and name not in self._scopes.observations.homes:
-                self._append(kind, name, (value,), replicated)
+                self.append(kind, name, (value,), replicated)
                 return
         self.record(kind, name, (value,), mask, replicated=replicated)
+
+    def flops(self, amount: Any, peak: float | str, replicated: Replicated) -> None:
+        """Record FLOPs, with the peak or the dtype for which to look it up."""
+        if self.is_plain() and type(amount := scalar(amount)) in _NUMBERS:
+            self.append(Flops, "flops", (amount, Flops.peak_of(peak)), replicated)
+        else:
+            self.record(Flops, "flops", (amount,), replicated=replicated, options=(("peak", peak),))
 
     def record(
         self,
@@ -126,7 +125,7 @@ class Recorder:
             names = label_names(by, labels) or None
             self._emit((kind.kind, name, names, replicated, options), given)
             return
-        if self._is_recomputed():
+        if self.is_recomputed():
             return
         capturing, name = self._is_capturing(), plain_name(name)
         # A graph that is captured in a pause may be replayed outside it, and the calls that warm
@@ -151,9 +150,9 @@ class Recorder:
                 context.refuse_capture(f"{kind.kind}({name!r}) has a part that")
             self._reduce(Metric(name, replicas, kind, options), batches, names, like, capturing)
         except (TypeError, ValueError) as error:
-            named = _named(error, kind.kind, name)
+            misuse = named(error, kind.kind, name)
             if not muted:
-                raise named from None
+                raise misuse from None
 
     def norm(self, name: str, shard: Any, replicated: Replicated) -> None:
         """Record this rank's part of a norm."""
@@ -163,7 +162,7 @@ class Recorder:
             self._emit((_SHARDS, name, None, replicated, ()), shards)
             return
         on_host = any(map(_lies_on_the_host, shards))
-        if self._is_recomputed() or (on_host and self._scopes.paused):
+        if self.is_recomputed() or (on_host and self._scopes.paused):
             return
         if on_host:
             context.refuse_capture(f"norm({name!r}) has a part that")
@@ -180,20 +179,6 @@ class Recorder:
                 unplaced.pop(key, None)
         elif key not in unplaced and shards and not any(hasattr(s, "placements") for s in shards):
             unplaced[key] = sum(math.prod(shape_of(shard)) for shard in shards)
-
-    def worst(
-        self, name: str, values: Any, ids: Any, k: int, mask: Any, replicated: Replicated
-    ) -> None:
-        """Record values with their ids."""
-        scopes, options = self._scopes, (("k", k),)
-        if mask is None and not (
-            self._is_traced() or self._is_capturing() or self._backward_pass() >= 0 or scopes.paused
-        ):
-            values = scalar(values)
-            if type(values) in _NUMBERS and type(ids) in (int, str):
-                scopes.names.claim_metric(scopes.key(name), Metric(name, "", Worst, options), ())
-                return self._append(Worst, name, (values, ids, k), replicated)
-        return self.record(Worst, name, (values, ids), mask, None, None, replicated, options)
 
     def classify(
         self,
@@ -230,15 +215,15 @@ class Recorder:
         """Time a block."""
         context.refuse_capture("timer()")
         scopes, key = self._scopes, self._scopes.key(name)
-        if scopes.paused or self._is_recomputed():
+        if scopes.paused or self.is_recomputed():
             yield
             return
         scopes.names.claim(key, "timer()")
-        window, start = scopes.window(discardable=False), scopes.clock.now()
+        window, start = scopes.window(discardable=False), scopes.observations.now()
         try:
             yield
         finally:
-            spent = Timer({rank: (float(scopes.clock.now() - start), 1)})
+            spent = Timer({rank: (float(scopes.observations.now() - start), 1)})
             with scopes.observations.lock:
                 window.add((key, ""), spent)
 
@@ -246,7 +231,7 @@ class Recorder:
         """Record a state that is ready made."""
         context.refuse_capture("add()")
         scopes = self._scopes
-        if scopes.paused or self._is_recomputed():
+        if scopes.paused or self.is_recomputed():
             return
         if not isinstance(state, Deferred):
             state = snapshot(state)
@@ -259,47 +244,21 @@ class Recorder:
         with scopes.observations.lock:
             scopes.window(discardable=True).add(slot, state)
 
-    def collect(
-        self,
-        collector: Collector,
-        world_size: int,
-        name: str,
-        function: Any,
-        given: Sequence[Any],
-        mask: Any,
-        replicated: Replicated,
-    ) -> None:
-        """Record rows."""
-        context.refuse_capture("collect()")
-        scopes, key = self._scopes, self._scopes.key(name)
-        if scopes.paused or self._is_recomputed():
-            return
-        try:
-            functions.check(function)
-            call = columns.Call.of(given, mask)
-            slot = key, self._layout.replicas(replicated, True, call.arrays)
-            scopes.names.claim(key, "collect()")
-        except (TypeError, ValueError) as error:
-            raise _named(error, "collect", name) from None
-        was_refused = key in collector.refused
-        with scopes.observations.lock:
-            if collector.admits(key, function, call.size, world_size):
-                scopes.window(discardable=True).add(slot, call.recorded())
-                return
-            scopes.window(discardable=False).add((key, ""), collector.refused[key])
-        if not was_refused:  # the flush may be hours away
-            warn(f"{key!r} is undefined in this window: {collector.refused[key].reason}")
-
     def _note_loss(self, name: str, loss: Any) -> None:
         node = getattr(loss, "grad_fn", None)
         if node is not None and (name := plain_name(name)) not in self._losses_seen:
             self._losses_seen.add(name)
             self._outputs.note_loss(name, is_distance(node))
 
-    def _is_recomputed(self) -> bool:
+    def is_plain(self) -> bool:
+        """Tell whether this call is neither traced, nor captured, nor in a backward pass."""
+        return not (self._is_traced() or self._is_capturing() or self._backward_pass() >= 0)
+
+    def is_recomputed(self) -> bool:
+        """Tell whether activation checkpointing is repeating a forward pass."""
         return self._backward_pass() != -1 and context.is_recomputation()
 
-    def _append(
+    def append(
         self,
         kind: type[Kind],
         name: str,
@@ -307,6 +266,7 @@ class Recorder:
         replicated: Any,
         given: Any = None,
     ) -> None:
+        """Put plain numbers in the key's buffer. `given` is the value that they came from."""
         scopes = self._scopes
         way = name if replicated is None else (name, repr(replicated))
         buffer = scopes.route.get(way)
@@ -384,7 +344,7 @@ class Recorder:
             self.record(KINDS[kind], name, inputs, *selection)  # type: ignore[arg-type]
 
 
-def _named(error: Exception, call: str, name: str) -> Exception:
+def named(error: Exception, call: str, name: str) -> Exception:
     """Return an error of misuse, with the call that made it."""
     reraise_interruption(error)
     plain = TypeError if isinstance(error, TypeError) else ValueError

@@ -16,9 +16,10 @@ from truetally.recording.deferred import unreadable
 from truetally.recording.groups import Labels, Metric
 from truetally.reduce import arrays, cells
 from truetally.reduce.operands import aligned, is_tensor, is_weighted, shape_of
+from truetally.report.report import join_all
 from truetally.states import Invalid, State
 from truetally.states.elementwise import cast, library
-from truetally.states.invalid import across_windows, join_all, spoiled_by
+from truetally.states.invalid import across_windows, spoiled_by
 from truetally.states.reductions import LATEST, SUMS, Batch
 
 # So many bytes are reduced without waiting for a flush: the host's, and a device's.

@@ -1,12 +1,14 @@
 """The blocks that decide where an observation goes: `phase`, `step` and `paused`."""
 
+import copy
+import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from truetally.errors import warn
-from truetally.recording.clock import Clock
-from truetally.recording.context import refuse_capture
+from truetally.recording.context import probes, refuse_capture
 from truetally.recording.names import Names
 from truetally.recording.observations import Observations, Scope
 from truetally.recording.steps import Step
@@ -24,12 +26,13 @@ class Scopes:
     """
 
     def __init__(self, now: Callable[[], float]) -> None:
-        self.clock, self.names, self.observations = Clock(now), Names(), Observations(Scope())
+        self.names, self.observations = Names(), Observations(Scope(), now)
         # The buffer that a plain number goes to in this scope, by name.
-        self.route = self.observations.window.routes.setdefault(Scope(), {})
-        self._phases: dict[object, str] = {}
-        self._pauses: dict[object, str] = {}
-        self._in_step = False
+        self.route = self.observations.window.routes[Scope()]
+        self.is_capturing = probes()[1]
+        self.phases: dict[int, str] = {}
+        self._pauses: dict[int, str] = {}
+        self.in_step = False
         self._updates = 0
         self._inherited: list[Observations] = []  # from the processes that forked this one
         self._closed = False
@@ -40,39 +43,9 @@ class Scopes:
         """How many pauses are open."""
         return self.observations.scope.paused
 
-    def phase(self, name: str) -> AbstractContextManager[None]:
-        return self._block(self._phases, name, "phase()")
-
     def pause(self, when: bool) -> AbstractContextManager[None]:
-        return self._block(self._pauses, "pause", "paused()") if when else nullcontext()
-
-    @contextmanager
-    def step(self) -> Iterator[Step]:
-        refuse_capture("step()")
-        phase, in_step, paused = self.observations.scope
-        step = Step(phase)
-        if self._in_step:
-            raise RuntimeError("steps do not nest; open one for each optimizer step")
-        if paused:
-            yield step
-            return
-        self.names.claim(step.slot[0], "step()")
-        if in_step:  # two signals have cut the last one's end short
-            self._update()
-        try:
-            self._in_step = True
-            self._update()
-            yield step
-        except BaseException:
-            step.reasons += ["exception"]
-            raise
-        finally:
-            step.open, self._in_step, self.observations.ending = False, False, step
-            try:
-                self._update()
-            except BaseException:
-                self._update()
-                raise
+        """Return the block of `Tally.paused`."""
+        return NamedBlock(self, self._pauses, "pause") if when else nullcontext()
 
     def count_step(self) -> None:
         """Count a step that holds no observations. Unlike an empty block, it launches nothing."""
@@ -81,7 +54,8 @@ class Scopes:
             if not (in_step or paused):
                 step = Step(phase)
                 self.names.claim(step.slot[0], "step()")
-                self.observations.count(step)
+                self.observations.ending = step
+                self.observations.end_step(step)
 
     def mark(self) -> object:
         """Return something that changes when a block opens or ends, or anything is recorded."""
@@ -117,45 +91,123 @@ class Scopes:
     def close(self) -> None:
         """Make every later recording raise."""
         self._closed, self.route = True, {}
-        self.observations.window.routes, self.observations.staged.routes = {}, {}
+        self.observations.window.routes.clear()
+        self.observations.staged.routes.clear()
 
     def after_fork(self) -> None:
         """In a forked child, set the parent's observations aside, with any locks held on them."""
         # They are kept, because freeing a CUDA tensor in a forked child can crash it.
         self._inherited.append(self.observations)
-        self.observations = Observations(self.observations.scope)
-        self.clock = Clock(self.clock.now)
-        self._update()
+        self.observations = Observations(self.observations.scope, self.observations.now)
+        self.update()
 
-    @contextmanager
-    def _block(self, blocks: dict[object, str], name: str, call: str) -> Iterator[None]:
-        refuse_capture(call)
-        block, name = object(), name if type(name) is str and name else plain_name(name)
-        try:
-            blocks[block] = name
-            self._update()
-            yield
-        finally:
-            del blocks[block]
-            try:
-                self._update()
-            except BaseException:
-                self._update()
-                raise
-
-    def _update(self) -> None:
+    def update(self) -> None:
         """Enter the scope of the blocks that are open."""
         observations = self.observations
         with observations.lock:
             self._updates = update = self._updates + 1
-            scope = _new(Scope, ("/".join(self._phases.values()), self._in_step, len(self._pauses)))
-            if scope.phase != self.clock.phase:
-                self.clock.switch(scope.phase)
+            phase = "/".join(self.phases.values()) if self.phases else ""
+            scope = _new(Scope, (phase, in_step := self.in_step, len(self._pauses)))
             observations.enter(scope)
-            window = observations.staged if scope.in_step else observations.window
-            self.route = window.routes.setdefault(scope, {})
+            self.route = (observations.staged if in_step else observations.window).routes[scope]
             if self._updates != update:  # the collector has closed a generator's block meanwhile
-                self._update()
+                self.update()
+
+
+class _Block:
+    """A `with` block, or a decorator. One that is dropped while it is open ends there."""
+
+    __slots__ = ()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def inside(*args: Any, **kwargs: Any) -> Any:
+            with copy.copy(self):  # type: ignore[attr-defined]
+                return function(*args, **kwargs)
+
+        return inside
+
+
+class NamedBlock(_Block):
+    """A phase or a pause, whose name stands among `blocks` while it is open."""
+
+    __slots__ = ("_blocks", "_key", "_name", "_scopes")
+
+    def __init__(self, scopes: Scopes, blocks: dict[int, str], name: str) -> None:
+        self._scopes, self._blocks, self._name, self._key = scopes, blocks, name, 0
+
+    def __enter__(self) -> None:
+        scopes, name = self._scopes, self._name
+        if scopes.is_capturing():
+            refuse_capture("phase()" if self._blocks is scopes.phases else "paused()")
+        try:
+            self._key = id(self)
+            self._blocks[self._key] = name if type(name) is str and name else plain_name(name)
+            scopes.update()
+        except BaseException:
+            self.__exit__(None, None, None)
+            raise
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        key, self._key = self._key, 0
+        try:
+            self._blocks.pop(key, None)
+            self._scopes.update()
+        except BaseException:
+            self._scopes.update()
+            raise
+
+    def __del__(self) -> None:
+        if getattr(self, "_key", 0):
+            self.__exit__(None, None, None)
+
+
+class StepBlock(_Block):
+    """One optimizer step."""
+
+    __slots__ = ("_scopes", "_step")
+
+    def __init__(self, scopes: Scopes) -> None:
+        self._scopes = scopes
+        self._step: Step | None = None
+
+    def __enter__(self) -> Step:
+        scopes = self._scopes
+        if scopes.is_capturing():
+            refuse_capture("step()")
+        if scopes.in_step:
+            raise RuntimeError("steps do not nest; open one for each optimizer step")
+        phase, in_step, paused = scopes.observations.scope
+        step = Step(phase)
+        if paused:
+            return step
+        scopes.names.claim(step.slot[0], "step()")
+        if in_step:  # two signals have cut the last one's end short
+            scopes.update()
+        try:
+            self._step, scopes.in_step = step, True
+            scopes.update()
+        except BaseException:
+            self.__exit__(BaseException, None, None)
+            raise
+        return step
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        scopes, step = self._scopes, self._step
+        if step is None:
+            return
+        if kind is not None:
+            step.reasons += ["exception"]
+        self._step, step.open, scopes.in_step, scopes.observations.ending = None, False, False, step
+        try:
+            scopes.update()
+        except BaseException:
+            scopes.update()
+            raise
+
+    def __del__(self) -> None:
+        if getattr(self, "_step", None):
+            self.__exit__(GeneratorExit, None, None)
 
 
 def plain_name(name: str) -> str:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from truetally.distributed.layout import joined_distributed
+from truetally.distributed.exchange import joined_distributed
 from truetally.recording.ledger import Ledger
 from truetally.recording.outputs import Outputs
 from truetally.report.finding import Finding

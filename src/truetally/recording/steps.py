@@ -18,7 +18,7 @@ class Step:
     """One optimizer step, as `with tally.step() as step` gives it."""
 
     def __init__(self, phase: str = "") -> None:
-        self.phase, self.slot = phase, (f"{phase}/steps" if phase else "steps", "")
+        self.phase, self.slot = phase, (f"{phase}/steps", "") if phase else ("steps", "")
         self.reasons: list[str] = []
         self.conditions: list[tuple[str, Any]] = []
         self.open = True

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -21,22 +21,20 @@ from truetally.recording.alarms import Alarms, Stop
 from truetally.recording.comparison import Comparison
 from truetally.recording.deferred import Deferred
 from truetally.recording.ending import Ending
+from truetally.recording.evaluation import EvaluationCalls, Labels
 from truetally.recording.ledger import Ledger
 from truetally.recording.listeners import Listener, Subscription
 from truetally.recording.outputs import Outputs
 from truetally.recording.recorder import Recorder
-from truetally.recording.scopes import Scopes
+from truetally.recording.scopes import NamedBlock, Scopes, StepBlock
 from truetally.recording.stalls import Watchdog
 from truetally.recording.steps import Step
 from truetally.recording.window import FOLD_AT
-from truetally.reduce.operands import SCALARS, shape_of
+from truetally.reduce.operands import SCALARS, scalar, shape_of
 from truetally.report import Formula, Report
 from truetally.report.finding import Finding
 from truetally.states import (
-    Auroc,
-    Classification,
     Distribution,
-    Flops,
     Kind,
     Last,
     Loss,
@@ -44,22 +42,17 @@ from truetally.states import (
     Mean,
     Min,
     Rate,
-    Score,
     State,
     Sum,
     peaks,
 )
-from truetally.states.elementwise import IGNORED
-from truetally.states.options import cutoffs, positive
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
-Labels = Sequence[object] | None
 
-
-class Tally:
+class Tally(EvaluationCalls):
     """Records metrics on each rank, and merges them exactly when flushed.
 
     `run_dir` is where the run log goes. `sinks=None` prints on the first rank, and `sinks=[]` is
@@ -110,9 +103,7 @@ class Tally:
         self._outputs = outputs = Outputs(run_dir, sinks, config, total_steps)
         self._recorder = Recorder(scopes, self._layout, outputs)
         judges = Comparison(scopes.names, mesh is not None), Alarms(outputs, stop)
-        self._ledger = ledger = Ledger(
-            scopes.observations, scopes.clock, exchange, outputs, *judges
-        )
+        self._ledger = ledger = Ledger(scopes.observations, exchange, outputs, *judges)
         self._watchdog = None
         if stall_after is not None and (outputs.exist or self.world_size > 1):
             self._watchdog = Watchdog(ledger, outputs, scopes.mark, stall_after)
@@ -195,8 +186,21 @@ class Tally:
                     "without it the result would change with the batch size"
                 )
             weight = 1
-        self._recorder.weigh(Loss, name, value, weight, total, mask, by, labels, replicated)
-        if not self._recorder.probes[0]() and (on_loss := self._scopes.on_loss):  # unless traced
+        is_traced, is_capturing, backward_pass = self._recorder.probes
+        if (  # as in `mean`
+            not (is_traced() or is_capturing() or backward_pass() >= 0)
+            and type(weight) is int
+            and mask is total is by is labels is replicated is None
+            and type(number := value if type(value) is float else scalar(value)) is float
+            and (buffer := self._scopes.route.get(name)) is not None
+            and buffer.kind is Loss
+            and weight > 0
+            and len(buffer.numbers) < FOLD_AT
+        ):
+            buffer.numbers += number * weight, weight
+        else:
+            self._recorder.weigh(Loss, name, value, weight, total, mask, by, labels, replicated)
+        if not is_traced() and (on_loss := self._scopes.on_loss):
             on_loss(self._scopes.key(name))
 
     def sum(
@@ -223,22 +227,6 @@ class Tally:
         """Record towards the largest value on any rank."""
         self._recorder.count(Max, name, value, mask)
 
-    def worst(
-        self,
-        name: str,
-        values: Any,
-        *,
-        ids: Any,
-        k: int = 5,
-        mask: Any = None,
-        replicated: Replicated = None,
-    ) -> None:
-        """Record towards the `k` highest values, which `report.states[name].top` lists with ids.
-
-        `ids`, integers or strings, name each value's step or sample. One may stand for the call.
-        """
-        self._recorder.worst(name, values, ids, positive(k, "k"), mask, replicated)
-
     def last(self, name: str, value: Any) -> None:
         """Record a value that replaces earlier ones, such as the learning rate."""
         self._recorder.count(Last, name, value)
@@ -263,8 +251,8 @@ class Tally:
         """
         if peak is not None and not 0 < peak < math.inf:
             raise ValueError(f"peak is one device's FLOP/s, so it is above 0, not {peak!r}")
-        options = (("peak", peaks.dtype_name(dtype) if peak is None else float(peak)),)
-        self._recorder.record(Flops, "flops", (amount,), replicated=replicated, options=options)
+        rating = peaks.dtype_name(dtype) if peak is None else float(peak)
+        self._recorder.flops(amount, rating, replicated)
 
     def norm(self, name: str, shard: Any, *, replicated: Replicated = None) -> None:
         """Record this rank's part of an L2 norm: a tensor, or an iterable or a dict of them.
@@ -280,93 +268,6 @@ class Tally:
     ) -> None:
         """Record towards a mean with `count`, `std`, `min`, `max`, `p50`, `p90` and `p99`."""
         self._recorder.count(Distribution, name, values, mask, replicated)
-
-    def classify(
-        self,
-        name: str,
-        predictions: Any,
-        targets: Any,
-        *,
-        classes: int | None = None,
-        labels: Labels = None,
-        top_k: int | Iterable[int] = (),
-        axis: int | None = None,
-        ignore_index: int | None = IGNORED,
-        mask: Any = None,
-        by: Any = None,
-        groups: Labels = None,
-        replicated: Replicated = None,
-    ) -> None:
-        """Record towards an accuracy, with macro precision, recall and F1, `mcc` and `top<k>`.
-
-        `predictions` are scores with the classes along `axis`, or ids, which need `classes` or
-        `labels`. Without `axis` it is the last, and shapes that fit axis 1 as well are refused.
-        `labels` adds each class's own readings. Targets of `ignore_index` are left out.
-        `by` gives each target an index into `groups`, which adds `name/<group>` with its readings.
-        """
-        options = Classification.options(classes, labels, top_k, axis, ignore_index)
-        self._recorder.classify(name, (predictions, targets), mask, by, groups, replicated, options)
-
-    def auroc(
-        self,
-        name: str,
-        scores: Any,
-        targets: Any,
-        *,
-        mask: Any = None,
-        replicated: Replicated = None,
-    ) -> None:
-        """Record logits or probabilities towards the area under the ROC curve of 0/1 targets.
-
-        The exact area is within the reading `error`. `average_precision` is another.
-        """
-        self._recorder.record(Auroc, name, (scores, targets), mask, replicated=replicated)
-
-    def score(
-        self,
-        name: str,
-        values: Any,
-        *,
-        ids: Any = None,
-        k: int | Iterable[int] = (),
-        mask: Any = None,
-        by: Any = None,
-        labels: Labels = None,
-        replicated: Replicated = None,
-    ) -> None:
-        """Record a benchmark's scores towards their mean, with `stderr` and `pass@<k>`.
-
-        `ids`, integers or strings, name each sample's problem. Without them each is its own.
-        """
-        options = (("k", cutoffs(k, "k")),)
-        self._recorder.record(Score, name, (values, ids), mask, by, labels, replicated, options)
-
-    def collect(
-        self,
-        name: str,
-        fn: Callable[..., Any],
-        *columns: Any,
-        mask: Any = None,
-        replicated: Replicated = None,
-    ) -> None:
-        """Keep rows until the flush, where `fn` gets each column's rows from all ranks, joined.
-
-        `fn` returns a number or a dict of them, or is a torchmetrics `Metric` or collection.
-        Columns are tensors, arrays or lists. A total over several windows is `Undefined`.
-
-        >>> import statistics
-        >>> tally = Tally(sinks=[])
-        >>> tally.collect("median", statistics.median, [9, 1])
-        >>> tally.collect("median", statistics.median, [2])
-        >>> tally.flush(1)["median"]
-        2
-        """
-        if self._recorder.probes[0]():  # no graph can hold a function, so it breaks here
-            eager = sys.modules["torch"].compiler.disable(self.collect)
-            eager(name, fn, *columns, mask=mask, replicated=replicated)
-        else:
-            arguments = name, fn, columns, mask, replicated
-            self._recorder.collect(self._ledger.collector, self.world_size, *arguments)
 
     def record(
         self,
@@ -403,7 +304,7 @@ class Tally:
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         """Prefix keys with `name/`, and keep this block's time out of the enclosing `per_s`."""
-        return self._scopes.phase(name)
+        return NamedBlock(self._scopes, self._scopes.phases, name)
 
     def paused(self, when: bool = True) -> AbstractContextManager[None]:
         """Record nothing in this block, as for a dummy batch. `when=False` records as usual."""
@@ -411,7 +312,7 @@ class Tally:
 
     def step(self) -> AbstractContextManager[Step]:
         """Count one optimizer step, whose observations `discard` or an exception can drop."""
-        return self._scopes.step()
+        return StepBlock(self._scopes)
 
     def derive(self, name: str, fn: Formula) -> None:
         """Compute `fn(report)` for every report. An error or an undefined input is `Undefined`."""
@@ -431,8 +332,10 @@ class Tally:
 
         Every rank must call this, and each gets the same report, at the highest of their steps.
         """
-        self._scopes.warn_if_in_step()
-        exits.went_on()
+        if self._scopes.in_step or self._scopes.is_capturing():
+            self._scopes.warn_if_in_step()
+        if exits.LAST_EXIT[0] is not None:
+            exits.went_on()
         return self._ledger.flush(step)
 
     def flush_async(self, step: int) -> "Future[Report]":
@@ -447,7 +350,7 @@ class Tally:
     def share(self) -> None:
         """Merge the ranks' open windows without closing them. Every rank must call this."""
         self._scopes.warn_if_in_step()
-        self._ledger.share()
+        self._ledger.flush(0, "share")
 
     def peek(self) -> Report:
         """Return this rank's open window, with anything shared or restored. Consumes nothing."""
@@ -475,7 +378,9 @@ class Tally:
 
         One process logs what is still pending, and several ranks warn of it.
         """
-        self._ledger.close(self._scopes.close, self._ending.close)
+        if not (self._ledger.is_closed or self._ledger.is_anothers):
+            self._scopes.close()
+            self._ledger.close(self._ending.warn_of, self._ending.close)
 
     def __enter__(self) -> Self:
         return self
@@ -504,7 +409,7 @@ TALLIES: "weakref.WeakSet[Tally]" = weakref.WeakSet()
 def _after_fork() -> None:
     for tally in TALLIES:
         tally._scopes.after_fork()
-        tally._ledger.after_fork(tally._scopes.observations, tally._scopes.clock)
+        tally._ledger.after_fork(tally._scopes.observations)
 
 
 if hasattr(os, "register_at_fork"):

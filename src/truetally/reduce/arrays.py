@@ -211,7 +211,8 @@ def float_total(values: Any, mask: Any = None) -> tuple[float, int]:
             reraise_interruption(error)
             NUMBA.refuse("cpu", repr(error))
     if mask is not None:
-        (values,) = kept(Batch(SUMS, values, mask=mask), values)
+        is_alike = type(mask) is np.ndarray and mask.dtype == bool and mask.shape == values.shape
+        values = values[mask] if is_alike else kept(Batch(SUMS, values, mask=mask), values)[0]
     # NumPy widens a few thousand terms at a time, so there is no float64 copy of them all.
     with np.errstate(all="ignore"):
         return float(np.add.reduce(values, None, np.float64)), values.size

@@ -1,24 +1,23 @@
-"""The figures of one window, or of several merged."""
+"""The figures of one window or of several, and how windows merge."""
 
-import bisect
-import difflib
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from truetally.errors import reraise_interruption
 from truetally.report import display
+from truetally.report.spelling import absent
 from truetally.states import Elapsed, Invalid, State, Undefined
 from truetally.states.elapsed import NO_TIME
-from truetally.states.invalid import across_windows, join_all
+from truetally.states.invalid import across_windows, spoiled_by
+from truetally.states.stacks import FEW_ENTRIES, Stack, entries, joined, pushed
 from truetally.states.state import same
 
 WALL_SHARE = "wall_share"
 
 _PLAIN = frozenset({float, int})
-# Comparing two spellings takes some 30 µs, so an absent key is compared with only so many.
-_COMPARED_AT_MOST = 100
+_Key = TypeVar("_Key")
 
 
 class Report(Mapping[str, float]):
@@ -108,12 +107,7 @@ class Report(Mapping[str, float]):
 
     def __getitem__(self, key: str) -> float:
         figures = self._values or self._figures()
-        if key in figures:
-            return figures[key]
-        near, ending = _spelled_like(str(key), figures), f"/{key}"
-        near += [k for k in figures if k.endswith(ending) and k not in near][:3]
-        hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
-        return Undefined(f"there is no key {key!r}{hint}")
+        return figures[key] if key in figures else absent(key, figures)
 
     def __contains__(self, key: object) -> bool:
         return key in self._figures()
@@ -156,6 +150,62 @@ class Report(Mapping[str, float]):
         return self._readings
 
 
+class Total(NamedTuple):
+    """A running total, which takes in a window at the cost of that window.
+
+    `latest` has every key, but states that have grown large go on in it from empty.
+
+    >>> from truetally.states import Mean
+    >>> Total(Report({"loss": Mean(4, 1)})).then(Report({"loss": Mean(6, 3)})).report()["loss"]
+    2.5
+    """
+
+    latest: Report
+    earlier: Mapping[str, Stack] = {}
+
+    @property
+    def step(self) -> int:
+        """The step at which the last window closed."""
+        return self.latest.step
+
+    def then(self, window: Report) -> "Total":
+        """Merge with the window that follows."""
+        latest = self.latest.then(window)
+        states = latest._states
+        large = [k for k, state in states.items() if state.grows and entries(state) > FEW_ENTRIES]
+        if not large:
+            return Total(latest, self.earlier)
+        stacks = {key: pushed(self.earlier.get(key, ()), states[key]) for key in large}
+        emptied = states | {key: states[key].empty() for key in large}
+        latest = Report(emptied, step=latest.step, elapsed=latest.elapsed)
+        return Total(latest, {**self.earlier, **stacks})
+
+    def report(self) -> Report:
+        """Return all the windows, merged."""
+        if not self.earlier:
+            return self.latest
+        states = self.latest.states
+        whole = {key: joined((*stack, states[key])) for key, stack in self.earlier.items()}
+        return Report(states | whole, step=self.step, elapsed=self.latest.elapsed)
+
+
+def join_all(
+    states: dict[_Key, State], more: Mapping[_Key, State], join: Callable[[State, State], State]
+) -> None:
+    """Merge `more` into `states` by key, with `across_ranks` or `across_windows`."""
+    for key, state in more.items():
+        earlier = states.get(key)
+        if earlier is None:
+            states[key] = state
+        elif type(earlier) is type(state) and state.merges_plainly:
+            try:  # what `join` would do, without its call for every key of every flush
+                states[key] = earlier.merge(state)
+            except Exception as error:
+                states[key] = spoiled_by(error)
+        else:
+            states[key] = join(earlier, state)
+
+
 def misuse(window: Report, total: Report) -> list[str]:
     """Describe each key that misuse has spoiled in either, and each reading hidden in `window`."""
     messages = []
@@ -169,13 +219,6 @@ def misuse(window: Report, total: Report) -> list[str]:
                 f"the metric {key!r} hides the reading of that name; rename it to see both"
             )
     return messages
-
-
-def _spelled_like(key: str, keys: Iterable[str]) -> list[str]:
-    ordered = sorted(keys)
-    start = bisect.bisect(ordered, key) - _COMPARED_AT_MOST // 2
-    start = max(min(start, len(ordered) - _COMPARED_AT_MOST), 0)
-    return difflib.get_close_matches(key, ordered[start : start + _COMPARED_AT_MOST])
 
 
 def _read(states: Mapping[str, State], elapsed: Elapsed) -> tuple[dict[str, float], dict[str, str]]:

@@ -15,13 +15,13 @@ from typing import Any, BinaryIO
 
 from truetally import limits
 from truetally.errors import InputError, warn
-from truetally.report import Report, codec
+from truetally.report import Report
 from truetally.report.finding import Finding
 from truetally.runlog.launches import this_process
 from truetally.runlog.lock import FolderLock, is_held, wait_for_turn
 from truetally.runlog.record import Record
 from truetally.states import Invalid
-from truetally.states.codec import encode_value
+from truetally.states.codec import encode, encode_value
 from truetally.version import __version__
 
 FILE_NAME = "tally.jsonl"
@@ -246,7 +246,8 @@ def _window(report: Report, position: Position) -> bytes:
     values = {key: encode_value(value) for key, value in report.items()}
     place = {"branch": position.branch, "window": position.window, "step": report.step}
     place["time"] = round(time.time(), 3)
-    return _line(place | {"values": values} | codec.encode(report))
+    states = {name: encode(state) for name, state in report.states.items()}
+    return _line(place | {"values": values, "elapsed": encode(report.elapsed)[1], "states": states})
 
 
 def _line(record: dict[str, Any]) -> bytes:

@@ -14,6 +14,7 @@ from truetally.states.state import KINDS, State
 from truetally.states.undefined import Undefined
 
 _LONGEST_DECIMAL_BITS = 1023
+_NO_DEFAULT = object()
 
 
 def encode(state: State) -> list[Any]:
@@ -23,15 +24,12 @@ def encode(state: State) -> list[Any]:
     >>> encode(Sum.of([1, math.inf]))
     ['sum', {'total': 1, 'nonfinite': 1, 'nonfinite_total': {'float': 'inf'}}]
     """
-    defaults = state.field_defaults
-    fields = {
-        name: encode_value(value)
-        for name, value in zip(state.field_names, state.fields(), strict=True)
+    defaults, fields = state.field_defaults, {}
+    for name in state.field_names:
+        value, default = getattr(state, name), defaults.get(name, _NO_DEFAULT)
         # Types count: a sum of floats that comes to 0.0 must not come back as the integer 0.
-        if name not in defaults
-        or value != defaults[name]
-        or type(value) is not type(defaults[name])
-    }
+        if type(value) is not type(default) or value != default:
+            fields[name] = encode_value(value)
     return [state.kind, fields]
 
 

@@ -1,14 +1,9 @@
 """Merging that never raises: a key that cannot be merged loses its value and harms no other."""
 
-from collections.abc import Callable, Mapping
-from typing import TypeVar
-
 from truetally.errors import reraise_interruption
 from truetally.states.plain import snapshot
 from truetally.states.state import Readings, State
 from truetally.states.undefined import Undefined
-
-Key = TypeVar("Key")
 
 
 class Invalid(State, kind="invalid"):
@@ -42,23 +37,6 @@ def across_windows(earlier: State, later: State) -> State:
         return _checked(earlier.then(later))
     except Exception as error:
         return _refusal(earlier, later, error)
-
-
-def join_all(
-    states: dict[Key, State], more: Mapping[Key, State], join: Callable[[State, State], State]
-) -> None:
-    """Merge `more` into `states` by key, with `across_ranks` or `across_windows`."""
-    for key, state in more.items():
-        earlier = states.get(key)
-        if earlier is None:
-            states[key] = state
-        elif type(earlier) is type(state) and state.merges_plainly:
-            try:  # what `join` would do, without its call for every key of every flush
-                states[key] = earlier.merge(state)
-            except Exception as error:
-                states[key] = _refusal(earlier, state, error)
-        else:
-            states[key] = join(earlier, state)
 
 
 def spoiled_by(error: Exception) -> Invalid:

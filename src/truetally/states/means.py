@@ -42,11 +42,21 @@ class Mean(Kind, kind="mean"):
     @classmethod
     def from_numbers(cls, numbers: Sequence[float]) -> Self | None:
         """The numbers are each observation's total and its weight, in turn."""
-        total, weight = numbers[0], numbers[1]
-        if len(numbers) == 2 and type(weight) is int and weight and total - total == 0:
+        total, weight, carry = numbers[0], numbers[1], 0.0
+        if len(numbers) > 2:
+            totals, weights = numbers[::2], numbers[1::2]
+            try:  # `add_up`, for floats whose weights are all above 0
+                weight = sum(weights) if type(total) is float and all(weights) else 0
+                total = math.fsum(totals)
+                carry = math.fsum((*totals, -total))
+            except (OverflowError, ValueError):
+                weight = 0
+        if type(weight) is int and weight and total - total == 0:
             state = _new(cls)  # a flush may have many such keys, and the other fields have defaults
             fields = state.__dict__
             fields["total"], fields["weight"] = total, weight
+            if carry:
+                fields["carry"] = carry
             return state
         totals, weights = numbers[::2], numbers[1::2]
         (total, carry), (weight, weight_carry) = add_up(totals), add_up(weights)
@@ -139,7 +149,8 @@ class Loss(Mean, kind="loss"):
             perplexity = math.exp(nats)
         except OverflowError:
             perplexity = math.inf
-        return readings | {"ppl": perplexity, "bits": as_float(nats) / math.log(2)}
+        bits = (nats if type(nats) is float else as_float(nats)) / math.log(2)
+        return readings | {"ppl": perplexity, "bits": bits}
 
 
 class Norm(Mean, kind="norm"):

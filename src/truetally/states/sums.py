@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import field, replace
+from functools import reduce
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from typing_extensions import Self
@@ -106,12 +109,24 @@ class Flops(Rate, kind="flops"):
 
     @classmethod
     def from_cells(cls, cells: Cells, peak: float | str = "bf16") -> Self:
-        """`peak` is one device's FLOP/s, or the dtype for which to look this GPU's up."""
-        known = peaks.current(peak) if isinstance(peak, str) else peak
-        sums = cells.total, cells.carry, cells.nonfinite, cells.nonfinite_total
-        if isinstance(known, str):
-            return cls(*sums, no_peak=known)
-        return cls(*sums, peak_seconds=as_float(cells.total) / known)
+        return cls._at(Sum.from_cells(cells), cls.peak_of(peak))
+
+    @classmethod
+    def from_numbers(cls, numbers: Sequence[Any]) -> Self:
+        """The numbers are each call's amount and what `peak_of` gave, in turn."""
+        runs = groupby(zip(numbers[::2], numbers[1::2], strict=True), itemgetter(1))
+        return reduce(cls.merge, (cls._at(Sum.of([n for n, _ in run]), peak) for peak, run in runs))
+
+    @staticmethod
+    def peak_of(peak: float | str) -> float | str:
+        """Return one device's FLOP/s, looked up if a dtype is given, or why there is none."""
+        return peaks.current(peak) if isinstance(peak, str) else peak
+
+    @classmethod
+    def _at(cls, amount: Sum, peak: float | str) -> Self:
+        if isinstance(peak, str):
+            return cls(*amount.fields(), no_peak=peak)  # type: ignore[misc]
+        return cls(*amount.fields(), peak_seconds=as_float(amount.total) / peak)  # type: ignore[misc]
 
     def merge(self, other: Self) -> Self:
         at_peak = self.peak_seconds + other.peak_seconds, self.no_peak or other.no_peak

@@ -17,8 +17,9 @@ from truetally.integrations.lightning.repeats import Inexact, Repeats, Shard, sh
 from truetally.integrations.lightning.rerun import IRREVERSIBLE, Outcome, Rerun
 from truetally.integrations.lightning.shield import Shield, shielded
 from truetally.integrations.lightning.staging import StagingTally, States
+from truetally.report.report import join_all
 from truetally.states import State, Undefined
-from truetally.states.invalid import across_windows, join_all
+from truetally.states.invalid import across_windows
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

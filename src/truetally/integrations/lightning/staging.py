@@ -10,9 +10,10 @@ from truetally.distributed import wire
 from truetally.distributed.merge import as_report, merge
 from truetally.integrations._hosted import _SINCE_LOGGED, HostedTally
 from truetally.report import Report
+from truetally.report.report import join_all
 from truetally.states import State
 from truetally.states.elapsed import NO_TIME
-from truetally.states.invalid import across_windows, join_all
+from truetally.states.invalid import across_windows
 
 States = dict[wire.Slot, State]
 
@@ -77,4 +78,4 @@ class StagingTally(HostedTally):
 
     @property
     def _window(self) -> States:
-        return self._ledger._open.states
+        return self._ledger.states

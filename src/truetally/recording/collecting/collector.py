@@ -23,7 +23,7 @@ class Collector:
     """One Tally's functions, and how many bytes of rows this rank has in the open window."""
 
     def __init__(self) -> None:
-        self._functions: dict[str, Function] = {}
+        self.functions: dict[str, Function] = {}
         self._sizes: dict[str, int] = {}
         self.refused: dict[str, Invalid] = {}  # the keys that have outgrown this window
         self._is_computing = False
@@ -32,7 +32,7 @@ class Collector:
         """Note a call, and tell whether there is room for its rows."""
         if key in self.refused:
             return False
-        self._functions[key] = function
+        self.functions[key] = function
         self._sizes[key] = self._sizes.get(key, 0) + size
         if sum(self._sizes.values()) <= limits.COLLECTED_BYTES // world_size:
             return True
@@ -49,11 +49,11 @@ class Collector:
     def end_window(self) -> dict[str, Function]:
         """Make room for the next window's rows, and return this one's functions."""
         self._sizes, self.refused = {}, {}
-        return self._functions.copy()
+        return self.functions.copy()
 
     def peeked(self, window: Report) -> Report:
         """Return an open window with figures in place of the rows whose function is known here."""
-        found = {} if self._is_computing else self._figures(_rows(window.states), self._functions)
+        found = {} if self._is_computing else self._figures(_rows(window.states), self.functions)
         if not found:
             return window
         return Report(window.states | found, step=window.step, elapsed=window.elapsed)
@@ -77,7 +77,7 @@ class Collector:
         rows = _rows(shared.then(Report(latest)).states)
 
         def own() -> dict[Slot, State]:
-            found = self._figures(rows, {**self._functions, **given})
+            found = self._figures(rows, {**self.functions, **given})
             # Replicas count once, so the lowest rank's figure is everyone's, even if it is random.
             return {(key, EVERYONE): state for key, state in found.items()}
 
