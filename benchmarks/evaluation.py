@@ -5,11 +5,10 @@ python benchmarks/evaluation.py
 
 import gc
 import json
-import time
 import tracemalloc
 
 import torch
-from timing import medians, print_table
+from timing import minima, print_table
 from torcheval import metrics as torcheval
 from torchmetrics import classification as torchmetrics
 
@@ -72,7 +71,7 @@ def speed():
     for name, each in cases.items():
         figures = [run() for run in each.values()]
         assert "top_k" in name or max(figures) - min(figures) < 1e-4, figures
-        own, *others = medians(each, rounds=5, clock=time.process_time).values()
+        own, *others = minima(each, rounds=5 if "auroc" in name else 15).values()
         rows.append(
             [name, *(f"{s * 1e3:.1f}" for s in (own, *others)), f"{min(others) / own:.2f}x"]
         )

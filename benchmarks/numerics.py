@@ -19,12 +19,14 @@ import time
 from functools import partial
 from itertools import cycle, product
 from pathlib import Path
+from unittest import mock
 
 import torch
-from timing import medians, print_table
+from timing import medians, minima, print_table
 
 from truetally.numerics import MX, NVFP4, measure
 from truetally.numerics.casts import plan
+from truetally.numerics.cpu import launch
 from truetally.numerics.measurement import scan
 from truetally.numerics.targets import resolve
 
@@ -166,6 +168,22 @@ def against_release():
                 )
     print_table("16M elements, one thread", ["dtype", "target", RELEASE, "now", "speed"], rows)
     print_table("The first call on a machine, on 8 elements", [RELEASE, "now"], [first])
+
+
+def counting():
+    def measured(x, target, counts_from):
+        with mock.patch.object(launch, "_WORTH_COUNTING", counts_from):
+            measure(x, target)
+
+    rows = []
+    for dtype, target in [*product([torch.bfloat16], ("e4m3", "mxfp8")), (torch.float16, "e4m3")]:
+        x = sample(LARGE, dtype)
+        ways = {n: functools.partial(measured, x, target, n) for n in (0, math.inf)}
+        counted, plain = minima(ways, 10).values()
+        times = f"{counted * 1e3:.1f} ms", f"{plain * 1e3:.1f} ms", f"{plain / counted:.2f}×"
+        rows.append([*label(dtype, target), *times])
+    header = ["dtype", "target", "counting codes", "the general kernel", "speed"]
+    print_table("16M elements of 16 bits, one thread", header, rows)
 
 
 def on_threads(count, function):

@@ -1,25 +1,31 @@
-"""The cost of recording and of flushing, beside torchmetrics and torcheval in the same run."""
+"""The cost of recording and of flushing, beside torchmetrics, torcheval and earlier releases."""
 
+import itertools
 import os
 import sys
 import tempfile
+import time
 from functools import partial
+from timeit import Timer
 
 import torch
 import torch.distributed as dist
-from timing import medians, print_table
+from timing import medians, minima, print_table, release
 from torchmetrics import MeanMetric
 
 import truetally as tt
 
-CALLS, FLUSH_EVERY, KEYS, REPEATS = 2000, 100, 200, 20
+FLUSH_EVERY, KEYS, REPEATS = 100, 200, 64
+# The live watch runs its rules once in 64 windows, so a round has that many.
+CALLS = REPEATS * FLUSH_EVERY
+FIRST_RELEASE, LAST_RELEASE = "3d9333c", "7b47e4b"
 
 
 def with_truetally(calls, *arguments, **options):
-    tally = tt.Tally(sinks=[])
+    tally, steps = tt.Tally(sinks=[]), itertools.count(1)
 
     def run():
-        for step in range(calls // FLUSH_EVERY):
+        for step in itertools.islice(steps, calls // FLUSH_EVERY):
             if options:
                 for _ in range(FLUSH_EVERY):
                     tally.mean("loss", *arguments, **options)
@@ -45,7 +51,8 @@ def with_peer(calls, metric, value, weight):
 
 def race(calls, contenders):
     """Return each contender's microseconds a call, given a function of the number of calls."""
-    timed = medians({name: make(calls[name]) for name, make in contenders.items()}, 11)
+    clock = time.perf_counter if "--gpu" in sys.argv else time.process_time
+    timed = minima({name: make(calls[name]) for name, make in contenders.items()}, 15, clock)
     return [1e6 * timed[name] / calls[name] for name in contenders]
 
 
@@ -70,18 +77,45 @@ def by_labels(device):
         for labels in [[f"domain {index}" for index in range(count)]]
     }
     contenders = {n: lambda calls, n=n: with_truetally(calls, values, **groups[n]) for n in groups}
-    times = race(dict.fromkeys(groups, 200), contenders)
+    times = race(dict.fromkeys(groups, 100), contenders)
     rows = [[n, f"{t:.0f} µs", f"{t / times[0]:.2f}×"] for n, t in zip(groups, times, strict=True)]
     print_table(f"A mean of 8 × 2,048 values with by=, on {device}", ["labels", "time", ""], rows)
+
+
+def calls_alone(folder):
+    tally, first = tt.Tally(sinks=[]), release(FIRST_RELEASE, folder).Tally(sinks=[])
+    values, scalar = torch.rand(8, 64), torch.tensor(1.7)
+    names = {"metric": MeanMetric(), "values": values, "mask": values > 0.2, "scalar": scalar}
+    update = "torchmetrics", "metric.update(1.7, weight=3)"
+    cases = {
+        "a float": ("tally.mean('a', 1.7, 3)", update),
+        "a 0-d tensor": ("tally.mean('b', scalar, 3)", (update[0], "metric.update(scalar, 3)")),
+        "an empty step()": ("with tally.step(): pass", update),
+        "an empty phase()": ("with tally.phase('valid'): pass", update),
+        "a masked mean of 8 × 64": ("tally.mean('c', values, mask=mask)", (FIRST_RELEASE, None)),
+        "flops": ("tally.flops(10**12, peak=1e15)", (FIRST_RELEASE, None)),
+    }
+    rows = []
+    for name, (ours, (peer, theirs)) in cases.items():
+        sides = (ours, tally, 1024), (theirs or ours, first, 64 if theirs else 1024)
+        timers = {
+            side: partial(Timer(code, globals=names | {"tally": own}).timeit, calls)
+            for side, (code, own, calls) in enumerate(sides)
+        }
+        ours, theirs = (
+            1e6 * s / side[2] for s, side in zip(minima(timers, 30).values(), sides, strict=True)
+        )
+        rows.append([name, f"{ours:.2f} µs", peer, f"{theirs:.2f} µs", f"{theirs / ours:.3g}×"])
+    print_table("One call, with no flush", ["call", "truetally", "peer", "its time", "speed"], rows)
 
 
 def on_the_host():
     from torcheval.metrics import Mean
 
     scalars = [("float", 1.7), ("0-d tensor", torch.tensor(1.7))]
-    against("torchmetrics", MeanMetric(), [(*case, 3, 50_000, 1000) for case in scalars])
+    against("torchmetrics", MeanMetric(), [(*case, 3, CALLS, 200) for case in scalars])
     small, large = torch.rand(8, 512), torch.rand(1_000_000)
-    against("torcheval", Mean(), [("8 × 512", small, 1, 2000, 2000), ("10⁶", large, 1, 200, 200)])
+    against("torcheval", Mean(), [("8 × 512", small, 1, CALLS, 1000), ("10⁶", large, 1, 100, 100)])
     by_labels("cpu")
 
 
@@ -115,6 +149,7 @@ def flushing(rank, folder):
     tallies = {
         "truetally": tt.Tally(sinks=[]),
         "truetally, with its run log": tt.Tally(folder, sinks=[]),
+        LAST_RELEASE: release(LAST_RELEASE, folder).Tally(sinks=[]),
     }
     contenders = {
         "torchmetrics": (sync_with_torchmetrics, 1),
@@ -123,7 +158,7 @@ def flushing(rank, folder):
         },
         "a bare all_reduce": (partial(dist.all_reduce, totals_and_weights), REPEATS),
     }
-    timed = medians({name: partial(repeat, *job) for name, job in contenders.items()}, 15)
+    timed = medians({name: partial(repeat, *job) for name, job in contenders.items()}, 5)
     seconds = {name: timed[name] / times for name, (_, times) in contenders.items()}
     rows = [
         [
@@ -154,7 +189,8 @@ def repeat(function, times):
 
 def collectives(function, tally):
     def count():
-        own = tt.testing.collectives(tally) if tally else 0
+        package = tally and sys.modules[type(tally).__module__.partition(".")[0]]
+        own = package.testing.collectives(tally) if tally else 0
         return own + dist.group.WORLD._get_sequence_number_for_group()
 
     before = count()
@@ -170,4 +206,6 @@ if __name__ == "__main__":
     else:
         on_the_host()
         with tempfile.TemporaryDirectory() as scratch:
+            calls_alone(scratch)
+            release(LAST_RELEASE, scratch)
             torch.multiprocessing.spawn(flushing, args=(scratch,), nprocs=2)

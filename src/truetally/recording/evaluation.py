@@ -90,7 +90,7 @@ class EvaluationCalls:
 
         The exact area is within the reading `error`. `average_precision` is another.
         """
-        self._recorder.record(Auroc, name, (scores, targets), mask, replicated=replicated)
+        self._recorder.evaluate(Auroc, name, (scores, targets), mask, replicated, ())
 
     def score(
         self,

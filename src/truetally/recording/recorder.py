@@ -24,13 +24,14 @@ from truetally.reduce.operands import (
     fit,
     floats_on_the_host,
     form_of,
+    host_array,
     is_tensor,
     local,
     operand,
     scalar,
     shape_of,
 )
-from truetally.states import Classification, Flops, Kind, Loss, Norm, State, Timer
+from truetally.states import Auroc, Classification, Flops, Kind, Loss, Norm, State, Timer
 from truetally.states.arithmetic import is_finite
 from truetally.states.classification import fits_two_axes
 from truetally.states.plain import snapshot
@@ -180,6 +181,28 @@ class Recorder:
         elif key not in unplaced and shards and not any(hasattr(s, "placements") for s in shards):
             unplaced[key] = sum(math.prod(shape_of(shard)) for shard in shards)
 
+    def evaluate(
+        self,
+        kind: type[Auroc | Classification],
+        name: str,
+        inputs: Sequence[Any],
+        mask: Any,
+        replicated: Replicated,
+        options: Options,
+    ) -> None:
+        """Record scores and their targets."""
+        scopes = self._scopes
+        if mask is None and self.is_plain() and not scopes.paused:
+            scores, targets = host_array(inputs[0]), host_array(inputs[1])
+            is_here = scores is not None and targets is not None
+            if is_here and (numbers := kind.abridged(scores, targets, **dict(options))):  # type: ignore[arg-type]
+                try:
+                    scopes.names.claim_metric(scopes.key(name), Metric(name, "", kind, options), ())
+                    return self.append(kind, name, numbers, replicated)
+                except (TypeError, ValueError) as error:
+                    raise named(error, kind.kind, plain_name(name)) from None
+        return self.record(kind, name, inputs, mask, replicated=replicated, options=options)
+
     def classify(
         self,
         name: str,
@@ -206,7 +229,10 @@ class Recorder:
                     f"classify({name[:80]!r}): which axis of scores of shape {shapes[0]} holds the "
                     "classes? Pass axis=1 for (N, C, ...), as torch's losses take them, or axis=-1"
                 )
-        self.record(Classification, name, inputs, mask, by, groups, replicated, options)
+        if by is None:
+            self.evaluate(Classification, name, inputs, mask, replicated, options)
+        else:
+            self.record(Classification, name, inputs, mask, by, groups, replicated, options)
         if shows_axis:
             self._classes_last.add(name)
 

@@ -148,17 +148,18 @@ def _keys(keys: Any, shape: tuple[int, ...]) -> Any:
 
 def floats_on_the_host(values: Any, mask: Any) -> tuple[Any, Any] | None:
     """Return plain arrays of floats and of any boolean mask of their shape, if these are such."""
-    values = _on_the_host(values)
+    values = host_array(values)
     if values is None or values.dtype.kind != "f":
         return None
     if mask is None:
         return values, None
-    mask = _on_the_host(mask)
+    mask = host_array(mask)
     fits = mask is not None and mask.dtype == bool and mask.shape == values.shape
     return (values, mask) if fits else None
 
 
-def _on_the_host(part: Any) -> Any:
+def host_array(part: Any) -> Any:
+    """Return a plain array or CPU tensor as an array, and for anything else `None`."""
     if SCALARS[type(part)] is _from_tensor and part.is_cpu and not part.dtype.is_complex:
         return _from_array_tensor(part, "value")
     return part if type(part) is np.ndarray else None

@@ -15,7 +15,9 @@ bins, so however it is split, it ends on the same grid.
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from typing_extensions import Self
@@ -44,6 +46,8 @@ _LONG_TAIL = 5 * _SHORT_TAIL + _OCTAVE
 _LONGER = _LONG_TAIL - _SHORT_TAIL
 _WIDE_ZERO, _WIDE_STRIDE = _REACH + 2 * _LONG_TAIL, _STRIDE + 2 * _SHORT_TAIL
 _BINS = 2 * _WIDE_ZERO + 2 * _WIDE_STRIDE
+
+_IN_CACHE = 1 << 13  # scores, whose temporaries then stay there and need no fresh pages
 
 _Histogram = tuple[Integers, Integers]
 
@@ -85,9 +89,35 @@ class Auroc(Kind, kind="auroc"):
 
     @classmethod
     def from_cells(cls, ranked: Cells, unranked: Cells) -> Self:
-        bins, found = counts.from_histogram(ranked.histogram)
+        return cls._of(*counts.from_histogram(ranked.histogram), int(unranked.total))
+
+    @staticmethod
+    def abridged(scores: Any, targets: Any) -> tuple[Any, ...] | None:
+        """Return what `from_numbers` needs of a small, faultless batch of arrays, or `None`."""
+        if scores.shape != targets.shape or not 0 < scores.size <= counts.SMALL_BATCH:
+            return None
+        if scores.dtype.kind != "f" or targets.dtype.kind not in "biuf":
+            return None
+        positive = targets == 1
+        if np.count_nonzero(positive) != np.count_nonzero(targets) or np.isnan(scores).any():
+            return None
+        return scores.flatten(), positive.ravel()
+
+    @classmethod
+    def from_numbers(cls, numbers: Sequence[Any]) -> Self:
+        """Take what `abridged` gave for each call in turn."""
+        scores, targets = np.concatenate(numbers[::2]), np.concatenate(numbers[1::2])
+        bins = targets * np.int32(_BINS)
+        for start in range(0, len(bins), _IN_CACHE):
+            some = slice(start, start + _IN_CACHE)
+            bins[some] += _bins(cast(scores[some], "float64"))
+        used, found = np.unique(bins, return_counts=True)
+        return cls._of(used.astype(np.int64), found, 0)
+
+    @classmethod
+    def _of(cls, bins: Integers, found: Integers, unranked: int) -> Self:
         cut = np.searchsorted(bins, _BINS)
-        state = cls(unranked=int(unranked.total), nonfinite=int(unranked.total), tails=True)
+        state = cls(unranked=unranked, nonfinite=unranked, tails=True)
         return state._holding((bins[:cut], found[:cut]), (bins[cut:] - _BINS, found[cut:]))
 
     def merge(self, other: Self) -> Self:

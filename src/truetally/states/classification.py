@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -130,6 +130,38 @@ class Classification(Kind, kind="classify"):
         )
         unranked, *top_hits = (int(found.total) for found in cells[3:])
         return cls(targets, predictions, hits, tuple(top_hits), unranked, unranked, labels, top_k)
+
+    @staticmethod
+    def abridged(
+        scores: Any,
+        targets: Any,
+        classes: int,
+        labels: tuple[str, ...],
+        top_k: tuple[int, ...],
+        axis: int | None,
+        ignore_index: int | None,
+    ) -> tuple[Any, ...] | None:
+        """Return what `from_numbers` needs of a small, faultless batch of arrays, or `None`."""
+        if top_k or axis is not None or scores.dtype.kind != "f" or targets.dtype.kind != "i":
+            return None
+        if targets.ndim != 1 or scores.shape[:-1] != targets.shape:
+            return None
+        width, rows = scores.shape[1], np.flatnonzero(targets != ignore_index)
+        if width < 2 or classes not in (0, width) or not 0 < len(rows) <= counts.SMALL_BATCH:
+            return None
+        predicted, targets = scores.argmax(1)[rows], targets[rows].astype(np.int64, copy=False)
+        # Without its sign, a negative target is too large as well.
+        if targets.view(np.uint64).max() >= width or np.isnan(scores[rows, predicted]).any():
+            return None
+        return targets, predicted, labels
+
+    @classmethod
+    def from_numbers(cls, numbers: Sequence[Any]) -> Self:
+        """Take what `abridged` gave for each call in turn."""
+        targets, predicted = np.concatenate(numbers[::3]), np.concatenate(numbers[1::3])
+        ids = targets, predicted, targets[predicted == targets]
+        packed = [counts.pack(*np.unique(some, return_counts=True)) for some in ids]
+        return cls(packed[0], packed[1], packed[2], labels=numbers[2])
 
     def merge(self, other: Self) -> Self:
         return replace(

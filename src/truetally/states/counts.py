@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 Counts = tuple[int, ...]
 Integers = NDArray[np.int64]
 
+# Checking and counting a batch of up to so many samples would cost more than its samples do. So on
+# the host it waits in the key's buffer, as plain numbers do, and is counted along with the others.
+SMALL_BATCH = 4096
 _SHARED_FROM = 4096  # entries
 
 
