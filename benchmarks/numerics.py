@@ -178,7 +178,7 @@ def counting():
     rows = []
     for dtype, target in [*product([torch.bfloat16], ("e4m3", "mxfp8")), (torch.float16, "e4m3")]:
         x = sample(LARGE, dtype)
-        ways = {n: functools.partial(measured, x, target, n) for n in (0, math.inf)}
+        ways = {n: partial(measured, x, target, n) for n in (0, math.inf)}
         counted, plain = minima(ways, 10).values()
         times = f"{counted * 1e3:.1f} ms", f"{plain * 1e3:.1f} ms", f"{plain / counted:.2f}×"
         rows.append([*label(dtype, target), *times])
@@ -296,4 +296,5 @@ if __name__ == "__main__":
         if "--release" not in sys.argv:
             on_cpu()
         columns_and_threads()
+        counting()
         against_release()

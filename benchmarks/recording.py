@@ -86,6 +86,7 @@ def calls_alone(folder):
     tally, first = tt.Tally(sinks=[]), release(FIRST_RELEASE, folder).Tally(sinks=[])
     values, scalar = torch.rand(8, 64), torch.tensor(1.7)
     names = {"metric": MeanMetric(), "values": values, "mask": values > 0.2, "scalar": scalar}
+    names["tally"] = first
     update = "torchmetrics", "metric.update(1.7, weight=3)"
     cases = {
         "a float": ("tally.mean('a', 1.7, 3)", update),
@@ -97,14 +98,13 @@ def calls_alone(folder):
     }
     rows = []
     for name, (ours, (peer, theirs)) in cases.items():
-        sides = (ours, tally, 1024), (theirs or ours, first, 64 if theirs else 1024)
+        calls = 64 if theirs else 1024
         timers = {
-            side: partial(Timer(code, globals=names | {"tally": own}).timeit, calls)
-            for side, (code, own, calls) in enumerate(sides)
+            "ours": partial(Timer(ours, globals={**names, "tally": tally}).timeit, 1024),
+            "theirs": partial(Timer(theirs or ours, globals=names).timeit, calls),
         }
-        ours, theirs = (
-            1e6 * s / side[2] for s, side in zip(minima(timers, 30).values(), sides, strict=True)
-        )
+        timed = minima(timers, 30)
+        ours, theirs = 1e6 * timed["ours"] / 1024, 1e6 * timed["theirs"] / calls
         rows.append([name, f"{ours:.2f} µs", peer, f"{theirs:.2f} µs", f"{theirs / ours:.3g}×"])
     print_table("One call, with no flush", ["call", "truetally", "peer", "its time", "speed"], rows)
 

@@ -10,6 +10,7 @@ from truetally.errors import InputError
 from truetally.report import Report
 from truetally.report.report import Total
 from truetally.runlog import Position
+from truetally.runlog.writer import new_id
 from truetally.states import Elapsed, codec
 
 FORMAT = 1
@@ -22,6 +23,12 @@ class History(NamedTuple):
     position: Position
     totals: dict[str, Total]
     shared: Report = NOTHING
+    # A checkpoint has none of the rest.
+    branch: str = ""  # of the log, on which the next window goes
+    equalled_by: str = ""  # the call that last made the ranks' states equal
+    is_unsaved: bool = False  # some of `shared` was recorded here, and not restored
+    resumed: int | None = None  # the step of a state that was loaded since the last flush
+    origin: str = ""  # the checksum of one that was loaded since the last exchange
 
     def total(self, window: str) -> Report:
         """Return a named total."""
@@ -69,7 +76,10 @@ class History(NamedTuple):
             position = Position(**content["position"])
             if [type(part) for part in astuple(position)] != [str, str, int]:
                 raise ValueError("its place in the log is malformed")
-            return cls(position, totals, _decode(content["shared"]))
+            shared = _decode(content["shared"])
+            origin = checksum if position.window or shared.states else ""
+            step = totals["run"].step
+            return cls(position, totals, shared, new_id(), "load", False, step, origin)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"this Tally state is damaged: {error}") from None
 

@@ -69,15 +69,12 @@ class Ledger:
         self.flushed: Position | None = None  # after the latest flush
         # A trainer's own figures by step, which the next flush takes to every rank's live watch.
         self.logged: _Logged = ()
-        self._history = History(Position(), {"run": Total(NOTHING)})
+        self._history = History(Position(), {"run": Total(NOTHING)}, branch=new_id())
         self._formulas: dict[str, Formula] = {}
         self.listeners: tuple[Listener, ...] = ()
-        self._branch, self.is_closed = new_id(), False
-        self._resumed: int | None = None
-        self._equalled_by = ""  # the call that last made the ranks' states equal
+        self.is_closed = False
         self._has_recorded = False  # this rank has brought states to an exchange
         self.thread = threading.current_thread()  # that made the Tally, or flushed it last
-        self._origin = ""  # the checksum of a state that was loaded since the last exchange
         self._owner: int | None = None  # the process that has joined ranks or flushed with it
         self.after_fork(observations)
         self._forked = False
@@ -109,9 +106,8 @@ class Ledger:
     def next_places(self) -> tuple[Position, Position]:
         """Return where the next window will start from, and the branch that it will be on."""
         now = self._history.position
-        return now if now.window else Position(now.run, self._branch), Position(
-            now.run, self._branch
-        )
+        start = Position(now.run, self._history.branch)
+        return now if now.window else start, start
 
     def derive(self, key: str, formula: Formula) -> None:
         """Compute a further figure for every report."""
@@ -186,26 +182,25 @@ class Ledger:
             saved = (history if unshared else self._history).dump()
             since = sum(self._spent.values())
         if self.world_size > 1:
-            warn_if_partial(self.rank, unshared, self._has_recorded, self._equalled_by, since)
+            warn_if_partial(self.rank, unshared, self._has_recorded, history.equalled_by, since)
         return saved
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Go back to a saved state, or raise and change nothing."""
         history = History.load(saved)
-        origin = saved["payload"][:8] if history.position.window or history.shared.states else ""
         with self._idle():
             self._catch_up(wait=True)
             self._observations.drain(self.states, self._spent)
-            self._restore(history, origin)
+            self._restore(history)
             self.collector.end_window()
-            self.alarms.resume(is_same_run=bool(origin))
+            self.alarms.resume(is_same_run=bool(history.origin))
             for listener in self.listeners:
                 listener.restored(history.total("run").then(history.shared))
             self._outputs.warn_once(misuse(history.shared, history.total("run")))
 
     def holds_any(self) -> bool:
         """Tell, without reading a device, whether anything has yet to be logged."""
-        unsent = self.states or self._sent or self._shared_here or self._unlogged
+        unsent = self.states or self._sent or self._history.is_unsaved or self._unlogged
         return bool(unsent or self._observations.holds_any())
 
     def log_pending(self) -> list[str]:
@@ -213,11 +208,12 @@ class Ledger:
         with self._idle():
             self._publish()
             history, unshared = self._snapshot()
-            if (unshared or self._shared_here) and self.world_size > 1:
+            if not (unshared or history.is_unsaved):
+                return []
+            if self.world_size > 1:
                 return list(history.shared.states)
-            if unshared or self._shared_here:
-                with suppress(GuardError):  # there is nothing left to stop
-                    self._send(_Part("flush", history.shared.step, None))
+            with suppress(GuardError):  # there is nothing left to stop
+                self._send(_Part("flush", history.shared.step, None))
             return []
 
     def close(self, warn_of: Callable[[list[str]], None], write_ending: Callable[[], None]) -> None:
@@ -241,7 +237,7 @@ class Ledger:
         self._spent: Spent = {}
         self._sent: _Part | None = None
         self._unlogged: tuple[_Part, Position, Position, int | None, _Logged] | None = None
-        self._shared_here = False  # as opposed to restored, and so safe in a checkpoint
+        self._history = self._history._replace(is_unsaved=False)
         self._forked, self._publishing = True, False
 
     def _idle(self) -> AbstractContextManager[bool]:
@@ -296,7 +292,7 @@ class Ledger:
         if part.link and skips_the_wait:  # which is in a slower rank's window already
             with self._observations.lock:
                 self._observations.skip_time()
-        is_first = self._sent is part
+        is_first, self._has_recorded = self._sent is part, self._has_recorded or bool(part.states)
         self._advance(part, window if shared is NOTHING else shared.then(window), merged)
         self._publish()
         if part.link and merged and is_first:
@@ -331,11 +327,11 @@ class Ledger:
         return step
 
     def _message(self, part: _Part, rank: int) -> Message:
-        step = self._check(part, rank)
+        step, history = self._check(part, rank), self._history
         states = self._comparison.with_claims(part.states) if part.link else part.states
-        own = states, _elapsed(part.spent), step, self._history.position.run, self._branch
+        own = states, _elapsed(part.spent), step, history.position.run, history.branch
         calls = ((rank, part.call, step),)
-        return Message(*own, rank, rank, "", self._origin, calls, logged=self.logged)
+        return Message(*own, rank, rank, "", history.origin, calls, logged=self.logged)
 
     @atomic
     def _seal(self, part: _Part) -> Changes:
@@ -355,31 +351,26 @@ class Ledger:
     def _advance(self, part: _Part, window: Report, merged: Message | None) -> Changes:
         if self._sent is not part:
             return
-        (before, totals, _), closes = self._history, part.call == "flush"
-        run, branch = (merged.run, merged.branch) if merged else (before.run, self._branch)
-        before = before if before.window else Position(run, branch)
-        logged = merged.logged if merged else self.logged
-        own: dict[str, Any] = {"_sent": None, "_branch": branch, "_origin": ""}
-        own["_equalled_by"], own["_has_recorded"] = (
-            part.call,
-            self._has_recorded or bool(part.states),
-        )
-        own["_shared_here"] = not closes and (self._shared_here or bool((merged or part).states))
-        if closes:
+        old = self._history
+        run, branch = (merged.run, merged.branch) if merged else (old.position.run, old.branch)
+        before = old.position if old.position.window else Position(run, branch)
+        if part.call == "share":
+            is_unsaved = old.is_unsaved or bool((merged or part).states)
+            new = History(before, old.totals, window, branch, "share", is_unsaved, old.resumed)
+        else:
             after = Position(before.run, branch, before.window + 1)
-            totals = {name: total.then(window) for name, total in totals.items()}
-            own["_unlogged"] = part, before, after, self._resumed, logged
-            own["flushed"], own["_resumed"], own["logged"] = after, None, ()
-        own["_history"] = History(after, totals) if closes else History(before, totals, window)
-        yield vars(self).update, own
-        yield vars(part).update, {"report": window, "window": window}
+            totals = {name: total.then(window) for name, total in old.totals.items()}
+            new = History(after, totals, NOTHING, branch, "flush")
+            logged = (merged or self).logged
+            yield setattr, self, "_unlogged", (part, before, after, old.resumed, logged)
+            yield from ((setattr, self, "flushed", after), (setattr, self, "logged", ()))
+        yield from ((setattr, self, "_history", new), (setattr, self, "_sent", None))
+        yield from ((setattr, part, "window", window), (setattr, part, "report", window))
 
     @atomic
-    def _restore(self, history: History, origin: str) -> Changes:
+    def _restore(self, history: History) -> Changes:
         yield from ((self.states.clear,), (self._spent.clear,))
-        yield vars(self).update, {"_history": history, "_origin": origin, "_branch": new_id()}
-        yield vars(self).update, {"_shared_here": False, "_equalled_by": "load", "logged": ()}
-        yield setattr, self, "_resumed", history.totals["run"].step
+        yield from ((setattr, self, "_history", history), (setattr, self, "logged", ()))
 
     def _publish(self) -> None:
         """Write out the closed window. The log can take it twice; the sinks get it once at most."""
