@@ -182,7 +182,7 @@ class HostedTally(Tally):
 
     def open_keys(self) -> list[str]:
         """Return the open window's metrics, at no cost in `collect`'s functions."""
-        return list(self._ledger.peek(computes=False).states)
+        return list(self._totals.peek(computes=False).states)
 
     def flush_at(self, step: int) -> Report:
         """Flush, never at an earlier step: loading the best model sets a trainer's step back."""

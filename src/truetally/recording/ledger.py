@@ -26,7 +26,6 @@ from truetally.recording.history import NOTHING, History
 from truetally.recording.listeners import Listener
 from truetally.recording.observations import Observations, Spent
 from truetally.recording.outputs import Outputs
-from truetally.recording.saving import warn_if_partial
 from truetally.report import Formula, Report, derive
 from truetally.report.report import Total, join_all, misuse
 from truetally.runlog import Position
@@ -54,7 +53,7 @@ class _Part:
 
 
 class Ledger:
-    """All that a Tally knows beyond its buffers. The Tally's methods give the contracts."""
+    """All that a Tally knows beyond its buffers. `Totals` reads it."""
 
     def __init__(
         self,
@@ -69,11 +68,11 @@ class Ledger:
         self.flushed: Position | None = None  # after the latest flush
         # A trainer's own figures by step, which the next flush takes to every rank's live watch.
         self.logged: _Logged = ()
-        self._history = History(Position(), {"run": Total(NOTHING)}, branch=new_id())
-        self._formulas: dict[str, Formula] = {}
+        self.history = History(Position(), {"run": Total(NOTHING)}, branch=new_id())
+        self.formulas: dict[str, Formula] = {}
         self.listeners: tuple[Listener, ...] = ()
         self.is_closed = False
-        self._has_recorded = False  # this rank has brought states to an exchange
+        self.has_recorded = False  # this rank has brought states to an exchange
         self.thread = threading.current_thread()  # that made the Tally, or flushed it last
         self._owner: int | None = None  # the process that has joined ranks or flushed with it
         self.after_fork(observations)
@@ -96,7 +95,7 @@ class Ledger:
     @property
     def step(self) -> int:
         """The step of the latest window."""
-        return self._history.totals["run"].step
+        return self.history.totals["run"].step
 
     @property
     def is_anothers(self) -> bool:
@@ -105,31 +104,15 @@ class Ledger:
 
     def next_places(self) -> tuple[Position, Position]:
         """Return where the next window will start from, and the branch that it will be on."""
-        now = self._history.position
-        start = Position(now.run, self._history.branch)
+        now = self.history.position
+        start = Position(now.run, self.history.branch)
         return now if now.window else start, start
-
-    def derive(self, key: str, formula: Formula) -> None:
-        """Compute a further figure for every report."""
-        with self._idle():
-            self._formulas[key] = formula
-
-    def subscribe(self, listener: Listener) -> None:
-        """Tell a listener the run so far, and then all that happens."""
-        with self._idle():
-            history = self._snapshot()[0]
-            listener.restored(history.total("run").then(history.shared))
-            self.listeners += (listener,)
-
-    def unsubscribe(self, listener: Listener) -> None:
-        """Tell a listener no more."""
-        self.listeners = tuple(other for other in self.listeners if other is not listener)
 
     def flush(self, step: int, call: str = "flush") -> Report:
         """Merge all ranks' parts, and unless the call is "share", close the window and log it."""
         link = self._take_charge()
-        with self._idle():
-            self._observations.drain(self.states, self._spent)
+        with self.idle():
+            self.observations.drain(self.states, self.spent)
             if self._background.error:
                 self._background.raise_error()
             if call == "flush" and self.collector.functions:
@@ -146,68 +129,27 @@ class Ledger:
             return future
         with suppress(TypeError):  # the flush tells all ranks of a bad step
             step = operator.index(step)
-        self._observations.detach()
-        detached, part = self._observations.detached, _Part("flush", step, link)
+        self.observations.detach()
+        detached, part = self.observations.detached, _Part("flush", step, link)
         part.functions = self.collector.end_window()
 
         def flush() -> Report:
             for observations in detached:
-                observations.drain(self.states, self._spent)
+                observations.drain(self.states, self.spent)
             return self._send(part)
 
         return self._background.submit(flush)
 
-    def peek(self, *, computes: bool = True) -> Report:
-        """Return the open window. Unless it `computes`, none of the user's functions runs."""
-        with self._idle():
-            window = self._snapshot()[0].shared
-            return derive(self.collector.peeked(window), self._formulas) if computes else window
-
-    def total(self, window: str) -> Report:
-        """Return a named total."""
-        with self._idle():
-            self._catch_up()
-            return derive(self._history.total(window), self._formulas)
-
-    def reset(self, window: str) -> None:
-        """Start a named total afresh."""
-        with self._idle():
-            self._catch_up()
-            self._history.reset(window)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the totals and the open window. A rank's clock alone does not make it differ."""
-        with self._idle():
-            history, unshared = self._snapshot()
-            saved = (history if unshared else self._history).dump()
-            since = sum(self._spent.values())
-        if self.world_size > 1:
-            warn_if_partial(self.rank, unshared, self._has_recorded, history.equalled_by, since)
-        return saved
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Go back to a saved state, or raise and change nothing."""
-        history = History.load(saved)
-        with self._idle():
-            self._catch_up(wait=True)
-            self._observations.drain(self.states, self._spent)
-            self._restore(history)
-            self.collector.end_window()
-            self.alarms.resume(is_same_run=bool(history.origin))
-            for listener in self.listeners:
-                listener.restored(history.total("run").then(history.shared))
-            self._outputs.warn_once(misuse(history.shared, history.total("run")))
-
     def holds_any(self) -> bool:
         """Tell, without reading a device, whether anything has yet to be logged."""
-        unsent = self.states or self._sent or self._history.is_unsaved or self._unlogged
-        return bool(unsent or self._observations.holds_any())
+        unsent = self.states or self._sent or self.history.is_unsaved or self._unlogged
+        return bool(unsent or self.observations.holds_any())
 
     def log_pending(self) -> list[str]:
         """Flush what is pending if that takes no other rank, and otherwise return its keys."""
-        with self._idle():
+        with self.idle():
             self._publish()
-            history, unshared = self._snapshot()
+            history, unshared = self.snapshot()
             if not (unshared or history.is_unsaved):
                 return []
             if self.world_size > 1:
@@ -232,15 +174,16 @@ class Ledger:
 
     def after_fork(self, observations: Observations) -> None:
         """Start with no window, locks or thread: in a forked child, those are the parent's."""
-        self._observations, self._background = observations, Background()
+        self.observations, self._background = observations, Background()
         self.states: dict[Slot, State] = {}  # the open window, as far as it has been drained
-        self._spent: Spent = {}
+        self.spent: Spent = {}
         self._sent: _Part | None = None
         self._unlogged: tuple[_Part, Position, Position, int | None, _Logged] | None = None
-        self._history = self._history._replace(is_unsaved=False)
+        self.history = self.history._replace(is_unsaved=False)
         self._forked, self._publishing = True, False
 
-    def _idle(self) -> AbstractContextManager[bool]:
+    def idle(self) -> AbstractContextManager[bool]:
+        """Return the lock that flushes hold, once those in the background have ended."""
         if self._background.queue:
             self._background.finish()
         return self._background.lock
@@ -270,7 +213,7 @@ class Ledger:
             self.alarms.stop_if_due()
         return part.report
 
-    def _catch_up(self, *, wait: bool = False) -> None:
+    def catch_up(self, *, wait: bool = False) -> None:
         """Finish an interrupted call, if that takes no waiting."""
         if not self._publishing:
             self._publish()
@@ -290,9 +233,9 @@ class Ledger:
                 self._take_back(part)
             raise
         if part.link and skips_the_wait:  # which is in a slower rank's window already
-            with self._observations.lock:
-                self._observations.skip_time()
-        is_first, self._has_recorded = self._sent is part, self._has_recorded or bool(part.states)
+            with self.observations.lock:
+                self.observations.skip_time()
+        is_first, self.has_recorded = self._sent is part, self.has_recorded or bool(part.states)
         self._advance(part, window if shared is NOTHING else shared.then(window), merged)
         self._publish()
         if part.link and merged and is_first:
@@ -300,7 +243,7 @@ class Ledger:
 
     def _merge(self, part: _Part, wait: bool) -> tuple[Report, Report, Message | None, list[str]]:
         """Return all ranks' parts, what they shared before, their message, and any warnings."""
-        link, history = part.link, self._history
+        link, history = part.link, self.history
         if not (link or self.collector.functions or history.shared is not NOTHING):
             states = {name: state for (name, _), state in part.states.items()}
             if len(states) == len(part.states):  # so there is nothing to merge
@@ -327,7 +270,7 @@ class Ledger:
         return step
 
     def _message(self, part: _Part, rank: int) -> Message:
-        step, history = self._check(part, rank), self._history
+        step, history = self._check(part, rank), self.history
         states = self._comparison.with_claims(part.states) if part.link else part.states
         own = states, _elapsed(part.spent), step, history.position.run, history.branch
         calls = ((rank, part.call, step),)
@@ -336,7 +279,7 @@ class Ledger:
     @atomic
     def _seal(self, part: _Part) -> Changes:
         yield from ((part.states.update, self.states), (self.states.clear,))
-        yield from ((part.spent.update, self._spent), (self._spent.clear,))
+        yield from ((part.spent.update, self.spent), (self.spent.clear,))
         yield setattr, self, "_sent", part
 
     @atomic
@@ -344,14 +287,14 @@ class Ledger:
         if self._sent is part:
             states, spent = self._unshared()
             yield from ((self.states.clear,), (self.states.update, states))
-            yield self._spent.update, spent
+            yield self.spent.update, spent
             yield setattr, self, "_sent", None
 
     @atomic
     def _advance(self, part: _Part, window: Report, merged: Message | None) -> Changes:
         if self._sent is not part:
             return
-        old = self._history
+        old = self.history
         run, branch = (merged.run, merged.branch) if merged else (old.position.run, old.branch)
         before = old.position if old.position.window else Position(run, branch)
         if part.call == "share":
@@ -364,13 +307,8 @@ class Ledger:
             logged = (merged or self).logged
             yield setattr, self, "_unlogged", (part, before, after, old.resumed, logged)
             yield from ((setattr, self, "flushed", after), (setattr, self, "logged", ()))
-        yield from ((setattr, self, "_history", new), (setattr, self, "_sent", None))
+        yield from ((setattr, self, "history", new), (setattr, self, "_sent", None))
         yield from ((setattr, part, "window", window), (setattr, part, "report", window))
-
-    @atomic
-    def _restore(self, history: History) -> Changes:
-        yield from ((self.states.clear,), (self._spent.clear,))
-        yield from ((setattr, self, "_history", history), (setattr, self, "logged", ()))
 
     def _publish(self) -> None:
         """Write out the closed window. The log can take it twice; the sinks get it once at most."""
@@ -380,8 +318,8 @@ class Ledger:
         writes = not part.link or part.link.roster.rank == 0
         try:
             self._publishing = True
-            if self._formulas:
-                part.report = derive(part.window, self._formulas)
+            if self.formulas:
+                part.report = derive(part.window, self.formulas)
             if writes and outputs.log and self._unlogged is unlogged:
                 if part.link:
                     outputs.record.origin["world_size"] = len(part.link.roster.members)
@@ -399,7 +337,7 @@ class Ledger:
             for step, figures in logged:
                 self.alarms.take(Report(values=figures, step=step), speaks=writes)
             self.alarms.take(part.window, speaks=writes)
-            if messages := misuse(part.report, self._history.totals["run"].latest):
+            if messages := misuse(part.report, self.history.totals["run"].latest):
                 outputs.warn_once(messages)
 
     def _unshared(self) -> tuple[dict[Slot, State], Spent]:
@@ -407,13 +345,13 @@ class Ledger:
         sent = self._sent or _Part("", 0, None)
         states, spent = sent.states.copy(), sent.spent.copy()
         join_all(states, self.states.copy(), across_windows)
-        return states, spent | {p: spent.get(p, 0.0) + s for p, s in self._spent.copy().items()}
+        return states, spent | {p: spent.get(p, 0.0) + s for p, s in self.spent.copy().items()}
 
-    def _snapshot(self) -> tuple[History, bool]:
+    def snapshot(self) -> tuple[History, bool]:
         """Return the history with this rank's part as shared, and whether that has any states."""
-        self._catch_up()
-        self._observations.drain(self.states, self._spent)
-        history, (states, spent) = self._history, self._unshared()
+        self.catch_up()
+        self.observations.drain(self.states, self.spent)
+        history, (states, spent) = self.history, self._unshared()
         own = as_report(merge([Message(states, _elapsed(spent), self.step)]))
         return history._replace(shared=history.shared.then(own)), bool(states)
 

@@ -29,6 +29,7 @@ from truetally.recording.recorder import Recorder
 from truetally.recording.scopes import NamedBlock, Scopes, StepBlock
 from truetally.recording.stalls import Watchdog
 from truetally.recording.steps import Step
+from truetally.recording.totals import Totals
 from truetally.recording.window import FOLD_AT
 from truetally.reduce.operands import SCALARS, scalar, shape_of
 from truetally.report import Formula, Report
@@ -104,7 +105,7 @@ class Tally(EvaluationCalls):
         self._recorder = Recorder(scopes, self._layout, outputs)
         judges = Comparison(scopes.names, mesh is not None), Alarms(outputs, stop)
         self._ledger = ledger = Ledger(scopes.observations, exchange, outputs, *judges)
-        self._watchdog = None
+        self._totals, self._watchdog = Totals(ledger, outputs), None
         if stall_after is not None and (outputs.exist or self.world_size > 1):
             self._watchdog = Watchdog(ledger, outputs, scopes.mark, stall_after)
         self._ending = Ending(ledger, outputs, self._watchdog)
@@ -319,12 +320,12 @@ class Tally(EvaluationCalls):
         if not callable(fn):
             raise TypeError(f"derive({name!r}) takes a function of the report")
         self._scopes.names.claim(self._scopes.key(name), "derive()")
-        self._ledger.derive(self._scopes.key(name), fn)
+        self._totals.derive(self._scopes.key(name), fn)
 
     def subscribe(self, listener: Listener) -> Subscription:
         """Tell a listener, such as the guard, of every flush and every loaded state."""
-        self._ledger.subscribe(listener)
-        cancel = partial(self._ledger.unsubscribe, listener)
+        self._totals.subscribe(listener)
+        cancel = partial(self._totals.unsubscribe, listener)
         return Subscription(self._scopes, self._layout, self._ledger.alarms, cancel)
 
     def flush(self, step: int) -> Report:
@@ -354,24 +355,24 @@ class Tally(EvaluationCalls):
 
     def peek(self) -> Report:
         """Return this rank's open window, with anything shared or restored. Consumes nothing."""
-        return self._ledger.peek()
+        return self._totals.peek()
 
     def total(self, window: str = "run") -> Report:
         """Return all flushes since the run began, or since `reset(window)`, merged."""
-        return self._ledger.total(window)
+        return self._totals.total(window)
 
     def reset(self, window: str) -> None:
         """Start a named total, such as `"epoch"`, afresh. It takes in every later flush."""
-        self._ledger.reset(window)
+        self._totals.reset(window)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the totals and the open window. After `flush` or `share`, all ranks' are equal."""
         self._scopes.warn_if_in_step()
-        return self._ledger.state_dict()
+        return self._totals.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go back to a saved state, on every rank. The next flush rewinds the log to it."""
-        self._ledger.load_state_dict(state_dict)
+        self._totals.load_state_dict(state_dict)
 
     def close(self) -> None:
         """Log how the run ended, and close the sinks. It never communicates.
