@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from truetally.distributed.exchange import joined_distributed
-
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -78,10 +76,8 @@ class Layout:
         return f"{min(ranks)}-{max(ranks)}" if len(ranks) > 1 else ALONE
 
 
-def set_apart(replicas: str, tag: object) -> str:
+def set_apart(replicas: str, tag: object, rank: int) -> str:
     """Rename a set of replicas, so that its states merge with untagged ones as a peer's would."""
-    dist = joined_distributed()
-    rank = dist.get_rank() if dist else 0
     return f"{replicas or f'{rank}-{rank}'}#{tag}"
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from truetally.distributed.exchange import joined_distributed
 from truetally.distributed.layout import Layout, Replicated, as_shard, set_apart
 from truetally.errors import reraise_interruption
 from truetally.recording import context
@@ -171,8 +172,9 @@ class Recorder:
         for part in map(as_shard, shards):
             sets.setdefault(self._layout.replicas(replicated, False, [part]), []).append(part)
         for replicas, alike in (sets or {"": []}).items():
-            # Calls that differ in `replicated` give parts of one norm, not one norm each.
-            replicas = set_apart(replicas, replicated) if replicated else replicas
+            if replicated:  # calls that differ in it give parts of one norm, not one norm each
+                dist = joined_distributed()
+                replicas = set_apart(replicas, replicated, dist.get_rank() if dist else 0)
             self.record(Norm, name, (sum_of_squares(alike),), replicas=replicas)
         key, unplaced = self._scopes.key(name), self._scopes.names.unplaced
         if replicated is not None:
