@@ -98,13 +98,13 @@ def calls_alone(folder):
     }
     rows = []
     for name, (ours, (peer, theirs)) in cases.items():
-        calls = 64 if theirs else 1024
+        calls = 16 if theirs else 512
         timers = {
-            "ours": partial(Timer(ours, globals={**names, "tally": tally}).timeit, 1024),
+            "ours": partial(Timer(ours, globals={**names, "tally": tally}).timeit, 512),
             "theirs": partial(Timer(theirs or ours, globals=names).timeit, calls),
         }
-        timed = minima(timers, 30)
-        ours, theirs = 1e6 * timed["ours"] / 1024, 1e6 * timed["theirs"] / calls
+        timed = minima(timers, 100)
+        ours, theirs = 1e6 * timed["ours"] / 512, 1e6 * timed["theirs"] / calls
         rows.append([name, f"{ours:.2f} µs", peer, f"{theirs:.2f} µs", f"{theirs / ours:.3g}×"])
     print_table("One call, with no flush", ["call", "truetally", "peer", "its time", "speed"], rows)
 

@@ -117,8 +117,6 @@ class Scopes:
 class _Block:
     """A `with` block, or a decorator. One that is dropped while it is open ends there."""
 
-    __slots__ = ()
-
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def inside(*args: Any, **kwargs: Any) -> Any:
@@ -131,10 +129,10 @@ class _Block:
 class NamedBlock(_Block):
     """A phase or a pause, whose name stands among `blocks` while it is open."""
 
-    __slots__ = ("_blocks", "_key", "_name", "_scopes")
+    _key = 0  # its place among them
 
     def __init__(self, scopes: Scopes, blocks: dict[int, str], name: str) -> None:
-        self._scopes, self._blocks, self._name, self._key = scopes, blocks, name, 0
+        self._scopes, self._blocks, self._name = scopes, blocks, name
 
     def __enter__(self) -> None:
         scopes, name = self._scopes, self._name
@@ -158,18 +156,17 @@ class NamedBlock(_Block):
             raise
 
     def __del__(self) -> None:
-        if getattr(self, "_key", 0):
+        if self._key:
             self.__exit__(None, None, None)
 
 
 class StepBlock(_Block):
     """One optimizer step."""
 
-    __slots__ = ("_scopes", "_step")
+    _step: Step | None = None  # while it is open
 
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
-        self._step: Step | None = None
 
     def __enter__(self) -> Step:
         scopes = self._scopes
@@ -197,7 +194,7 @@ class StepBlock(_Block):
         if step is None:
             return
         if kind is not None:
-            step.reasons += ["exception"]
+            step.reasons += ("exception",)
         self._step, step.open, scopes.in_step, scopes.observations.ending = None, False, False, step
         try:
             scopes.update()
@@ -206,7 +203,7 @@ class StepBlock(_Block):
             raise
 
     def __del__(self) -> None:
-        if getattr(self, "_step", None):
+        if self._step:
             self.__exit__(GeneratorExit, None, None)
 
 

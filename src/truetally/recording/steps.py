@@ -19,8 +19,8 @@ class Step:
 
     def __init__(self, phase: str = "") -> None:
         self.phase, self.slot = phase, (f"{phase}/steps", "") if phase else ("steps", "")
-        self.reasons: list[str] = []
-        self.conditions: list[tuple[str, Any]] = []
+        self.reasons: tuple[str, ...] = ()
+        self.conditions: tuple[tuple[str, Any], ...] = ()
         self.open = True
 
     def discard(self, reason: str, when: Any = True) -> None:
@@ -35,9 +35,9 @@ class Step:
         refuse_capture("discard()")
         condition = operand(when, "condition")
         if is_tensor(condition):
-            self.conditions.append((reason, condition.bool().any()))
+            self.conditions += ((reason, condition.bool().any()),)
         elif condition.any() if shape_of(condition) else condition:
-            self.reasons.append(reason)
+            self.reasons += (reason,)
 
 
 def dropped(step: Step) -> Any:
@@ -54,7 +54,7 @@ def counted(step: Step, verdicts: Iterable[Any]) -> tuple[Slot, Steps]:
     """Return the state of one step, given the host's copies of its conditions."""
     pairs = zip(step.conditions, verdicts, strict=True)
     found = [why for (why, _), holds in pairs if not isinstance(holds, Exception) and holds]
-    discards: dict[str, Spans] = dict.fromkeys(step.reasons + found, ((0, 1),))
+    discards: dict[str, Spans] = dict.fromkeys([*step.reasons, *found], ((0, 1),))
     return step.slot, Steps(1, discards, step.phase)
 
 

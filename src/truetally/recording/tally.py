@@ -153,14 +153,15 @@ class Tally(EvaluationCalls):
         if (
             not (is_traced() or is_capturing() or backward_pass() >= 0)
             and type(weight) is int
-            and mask is total is by is labels is replicated is None
+            and (mask is None and total is None and by is None)
+            and (labels is None and replicated is None)
             and (type(value) is float or type(value := SCALARS[type(value)](value)) is float)
             and (buffer := self._scopes.route.get(name)) is not None
             and buffer.kind is Mean
             and weight > 0
-            and len(buffer.numbers) < FOLD_AT
+            and len(numbers := buffer.numbers) < FOLD_AT
         ):
-            buffer.numbers += value * weight, weight
+            numbers += value * weight, weight
         else:
             self._recorder.weigh(Mean, name, value, weight, total, mask, by, labels, replicated)
 
@@ -191,14 +192,15 @@ class Tally(EvaluationCalls):
         if (  # as in `mean`
             not (is_traced() or is_capturing() or backward_pass() >= 0)
             and type(weight) is int
-            and mask is total is by is labels is replicated is None
+            and (mask is None and total is None and by is None)
+            and (labels is None and replicated is None)
             and type(number := value if type(value) is float else scalar(value)) is float
             and (buffer := self._scopes.route.get(name)) is not None
             and buffer.kind is Loss
             and weight > 0
-            and len(buffer.numbers) < FOLD_AT
+            and len(numbers := buffer.numbers) < FOLD_AT
         ):
-            buffer.numbers += number * weight, weight
+            numbers += number * weight, weight
         else:
             self._recorder.weigh(Loss, name, value, weight, total, mask, by, labels, replicated)
         if not is_traced() and (on_loss := self._scopes.on_loss):

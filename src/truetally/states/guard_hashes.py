@@ -13,7 +13,7 @@ _KEPT_AT_EACH_END = 8
 
 
 class Hashes(Evidence):
-    """For each step: the ranks that have reported, of `world_size`, and what they hold."""
+    """A *look* is one step's comparison: the ranks that have reported, and what they hold."""
 
     world_size: int = 0
     looks: dict[int, tuple[int, Groups]] = field(default_factory=dict)
