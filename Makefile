@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test quick versions reference lint bench scorecard gpu wheel clean
+.PHONY: demo test quick versions reference docs lint bench scorecard gpu wheel clean
 
 demo: .venv/.installed
 	$(BIN)/truetally demo
@@ -40,8 +40,13 @@ versions-torch-%:
 	.venv/$@/bin/python -m pytest --quiet $(CORE) -k "not (at_import or accelerate or deepspeed)"
 
 reference: .venv/.installed-dev
-	$(BIN)/python docs/reference.py
+	$(BIN)/python -m docs.reference
+	$(BIN)/python -m docs.findings
 	$(BIN)/python -m tests.compatibility.test_public_api
+
+# The manual as a site with search, which needs no server: open site/index.html.
+docs: .venv/.installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -69,7 +74,7 @@ wheel: .venv/.installed
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 clean:
-	rm -rf dist .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
+	rm -rf dist site .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
 
 # torch goes in first and alone, so that nothing else chooses its version.
 .venv/.installed: pyproject.toml constraints.txt

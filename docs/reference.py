@@ -38,7 +38,7 @@ MEMBERS = {
     "Report": "step seconds elapsed states get items readings then to_dict",
     "Run": "total derive to_pandas exact roles source restarts units unused config origin "
     "planned_steps times ending errors",
-    "Best": "update state_dict load_state_dict",
+    "Best": "update value step state_dict load_state_dict",
     "ExactSampler": "set_epoch",
     "Undefined": "reason",
     "State": "kind settings read merge then discarded",

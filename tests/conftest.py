@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,11 @@ import stand_in
 
 # Autograd counts devices at its first pass, so this cannot wait for a test that wants one.
 stand_in.load()
+
+QUIET = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +28,13 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are absent; TRUETALLY_TEST_DATA names their folder")
     return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    program = next(filter(None, map(shutil.which, names)), None)
+    if program is None:
+        pytest.skip("there is no Chromium on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)

@@ -11,6 +11,7 @@ from truetally.analysis.checks.coverage import judged
 from truetally.analysis.curves import Curves, Ints
 from truetally.analysis.finding import SEVERITIES, counted
 from truetally.analysis.page.charts import COLOURS, losses_of
+from truetally.analysis.page.explanations import explanation_link
 from truetally.analysis.page.links import Target
 from truetally.analysis.page.runs import ShownRun
 from truetally.analysis.record import record_of
@@ -96,7 +97,8 @@ def _findings(runs: Sequence[ShownRun], index: int) -> Iterator[str]:
         yield (
             f'<li class="finding {finding.severity}"><p class="what"><b>{finding.severity}</b> '
             f"{as_html(finding.kind)}{heading}</p><p>{evidence} "
-            f'<span class="advice">{as_html(finding.advice)}</span></p></li>'
+            f'<span class="advice">{as_html(finding.advice)}</span></p>'
+            f"{explanation_link(finding.kind)}</li>"
         )
 
 

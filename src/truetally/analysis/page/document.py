@@ -12,6 +12,7 @@ import numpy as np
 
 from truetally.analysis.page.cards import run_card
 from truetally.analysis.page.charts import curve_data
+from truetally.analysis.page.explanations import explanation_section
 from truetally.analysis.page.maps import layer_data
 from truetally.analysis.page.numerics import format_data, numerics_data
 from truetally.analysis.page.ranking import ranking
@@ -77,6 +78,7 @@ def _page(given: Sequence[Run], key: str | None, mode: Mode | None) -> str:
         version=__version__,
         ranking=ranking(runs[: len(given)], key, mode) if len(given) > 1 else "",
         runs="\n".join(run_card(runs, index) for index in range(len(given))),
+        why=explanation_section(f.kind for run in runs[: len(given)] for f in run.findings),
         # No text can end the script, or open a comment in it, without a `<`.
         data=json.dumps(data, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
         style=files.joinpath("page.css").read_text("utf-8"),

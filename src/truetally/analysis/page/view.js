@@ -53,7 +53,7 @@ onView(["log", "steps"], () => {
 });
 find("#reset").onclick = () => changeView({ steps: null });
 find("#log").onclick = () => changeView({ log: !view.log });
-for (const link of document.querySelectorAll("nav a")) {
+for (const link of document.querySelectorAll("nav a, a.why")) {
   link.onclick = (event) => {
     event.preventDefault(); // which would put the section in the address, in place of the view
     goTo(find(link.hash));
