@@ -33,6 +33,7 @@ markdown_extensions:
 nav:
   - Start:
       - Home: index.md
+      - tutorial.md
       - findings.md
       - commands.md
   - Watch a run:

@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A sample may be preceded by `<!-- setup: ... -->`, code that it needs and that readers do not.
 CODE = re.compile(r"^```python\n(.*?)^```|^<!-- setup:\n(.*?)^-->", re.MULTILINE | re.DOTALL)
+OUTPUT = re.compile(r'^```text title="output"\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
 def name(page):
@@ -22,12 +23,14 @@ def name(page):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if CODE.search(p.read_text())], ids=name)
-def test_samples_run(page, tmp_path, monkeypatch):
+def test_samples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text, scope = page.read_text(), {"__name__": __name__}
     for match in CODE.finditer(text):
         lines_before = "\n" * (text.count("\n", 0, match.start()) + 1)
         exec(compile(lines_before + (match[1] or match[2]), str(page), "exec"), scope)
+    for shown in OUTPUT.findall(text):
+        assert shown in capsys.readouterr().out
 
 
 def build_site(root, site):
