@@ -25,7 +25,8 @@ MODULES = {
     "truetally.integrations.fairseq.meters": "",
     "truetally.runlog": "Failure Restart Source Unused read_all",
     "truetally.recording.steps": "Step",
-    "truetally.states": "Worst",
+    "truetally.keys": "Role",
+    "truetally.states": "Score Worst",
     "truetally.states.reductions": "Batch Cells EXTREMA HISTOGRAM LATEST SPREAD SUMS",
     "truetally.testing": "check_laws collectives",
     "truetally.limits": "",
@@ -37,7 +38,7 @@ MEMBERS = {
     "state_dict load_state_dict subscribe close findings rank world_size",
     "Report": "step seconds elapsed states get items readings then to_dict",
     "Run": "total derive to_pandas exact roles source restarts units unused config origin "
-    "planned_steps times ending errors",
+    "planned_steps times ending errors finished gaps steps_back",
     "Best": "update value step state_dict load_state_dict",
     "ExactSampler": "set_epoch",
     "Undefined": "reason",
@@ -49,12 +50,13 @@ MEMBERS = {
     "MLflow": "run_id",
     "TextMetric": "name score signature",
     "Bleu": "bp precisions counts totals sys_len ref_len",
+    "Chrf": "statistics",
     "Ter": "num_edits ref_length",
     "Wer": "num_edits substitutions deletions insertions ref_len",
     "Cer": "num_edits substitutions deletions insertions ref_len",
     "Estimate": "score mean ci p_value",
     "Format": "name bits max",
-    "TensorStats": "exponents",
+    "TensorStats": "target underflows overflows exponents",
     "Watcher": "layers first_nonfinite step remove",
     "BlockMomentumAverager": "start average_parameters state_dict load_state_dict",
     "Comparison": "same parts mismatches scores speed settings only_keys only_findings caveats",
@@ -74,14 +76,16 @@ MEMBERS = {
     "Source": "format path name runs step_unit",
     "Unused": "count line text",
     "Step": "discard",
+    "Role": "better",
+    "Score": "paired",
     "Worst": "top k",
     "Cells": "count nonfinite total weight carry weight_carry nonfinite_total nonfinite_weight "
     "by_key squares min max finite_min finite_max histogram last finite_last",
 }
 # Users are handed these, and do not make them.
 RETURNED = (
-    "Bleu Cells Cer Chrf Comparison Estimate Failure Finding Guard Kind Restart Run "
-    "Source Step TensorStats Ter TextMetric Unused Watcher Wer Worst"
+    "Bleu Cells Cer Chrf Comparison Estimate Failure Finding Guard Kind Restart Role Run "
+    "Score Source Step TensorStats Ter TextMetric Unused Watcher Wer Worst"
 )
 PAGE = Path(__file__).with_suffix(".md")
 PLAIN = (int, float, str, bool, tuple, type(None))
