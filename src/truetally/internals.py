@@ -376,10 +376,16 @@ def waited(x: Any) -> Tensor:
 
 _TRANSFORMING = Private("torch", "_C._are_functorch_transforms_active")
 _DIVISOR = Private("torch.autograd.graph.Node", "_saved_other")
+_REDUCTION = Private("torch.autograd.graph.Node", "_saved_reduction")
 _UNTRACED = "the launcher sees no weights and no validation in compiled losses"
 _RULES = f"{_COMPILER}.trace_rules"
 _LOAD_OBJECT = Private(_RULES, "load_object", _UNTRACED)
 _FORGET_RULES = Private(_RULES, "get_torch_obj_rule_map.cache_clear", _UNTRACED)
+
+
+def is_averaging(node: Any) -> bool:
+    """Tell whether a loss's node has `reduction="mean"`, which any other node is taken to have."""
+    return bool(_REDUCTION.of(node, 1) == 1)
 
 
 def has_a_value(x: object) -> bool:

@@ -40,6 +40,7 @@ class Loss:
         return nodes
 
     shape = staticmethod(internals.shape_made_by)
+    is_averaging = staticmethod(internals.is_averaging)
 
     @cached_property
     def _tensors(self) -> list[Any] | None:

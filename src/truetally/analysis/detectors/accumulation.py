@@ -63,7 +63,7 @@ class _Accumulation(Detector):
         if loss.accumulates:
             if (steps := self.training.optimizers.any_steps) != self._any_steps:
                 self._any_steps, self._passes = steps, {}
-            self._loss = loss.line, len(loss.roots) == 1 and _is_a_mean(loss.roots[0])
+            self._loss = loss.line, _is_a_mean(loss)
 
     def backward(self, call: Call) -> None:
         self._hashes = [] if call.takes_activations else call.hashes
@@ -164,8 +164,9 @@ class UnaveragedLoss(_Accumulation):
         )
 
 
-def _is_a_mean(node: Any) -> bool:
-    return operator(node) in _MEANS and getattr(node, "_saved_reduction", 1) == 1
+def _is_a_mean(loss: Loss) -> bool:
+    roots = loss.roots
+    return len(roots) == 1 and operator(roots[0]) in _MEANS and loss.is_averaging(roots[0])
 
 
 def _are_parallel(a: Tensor, b: Tensor) -> Tensor:
