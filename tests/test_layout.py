@@ -54,7 +54,7 @@ def used_by(node):
     called = getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
     if called in ("getattr", "hasattr", "setattr") and isinstance(node.args[1], ast.Constant):
         return [node.args[1].value]
-    return ["_declared"] if called == "Private" else []
+    return ["_a declared name"] if called == "Private" else []
 
 
 def test_other_libraries_private_names_stand_in_their_own_files():
