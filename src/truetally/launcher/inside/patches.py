@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 
 _ORIGINALS: dict[Function, Function] = {}  # by their wrappers
+_ITERATORS: set[type] = set()  # the classes whose `__next__` is wrapped
 _EVENTS_OF_A_RANK = (
     *("loss", "compiled_loss", "backward_begins", "iteration_begins"),
     *("optimizer_made", "loaded", "trainer_event"),
@@ -133,9 +134,12 @@ def _around(before: str | None, after: str) -> Function:
 
 def _watch_next(iterator: Any) -> None:
     """The iterator stays what it is, since programs ask for its length and end its workers."""
-    step = getattr(type(iterator), "__next__", None)
-    if inspect.isfunction(step) and step not in _ORIGINALS:
-        _replace(type(iterator), "__next__", _around("batch_begins", "batch_ends"))
+    for cls in type(iterator).__mro__:
+        if inspect.isfunction(vars(cls).get("__next__")):
+            if cls not in _ITERATORS:
+                _ITERATORS.add(cls)
+                _replace(cls, "__next__", _around("batch_begins", "batch_ends"))
+            return
 
 
 def _loss(original: Function) -> Function:
