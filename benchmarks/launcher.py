@@ -15,7 +15,7 @@ import time
 from timing import print_table
 
 SKIPPED, TIMED = 200, 200  # steps: the first have short windows, and the guard's early evidence
-ROUNDS = 5
+ROUNDS = 3
 
 
 def train(steps):

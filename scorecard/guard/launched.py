@@ -14,7 +14,7 @@ from truetally.importers import read_all
 
 # Each script gets a process of its own, and all of them one import of torch.
 _IN_TURN = """
-import multiprocessing, runpy, sys, torch._dynamo, transformers.modeling_utils
+import multiprocessing, runpy, sys, torch._dynamo
 
 def run(words):
     sys.argv = words

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from launcher.launching import alarms, environment, launched, python, unwatched, watching
+from launcher.launching import alarms, environment, launched, python, torchrun, unwatched, watching
 
 import truetally as tt
 from truetally.cli import main
@@ -55,6 +55,15 @@ def test_the_status_is_the_commands_and_the_log_says_why(tmp_path, text, status,
     run = tt.read(launch.out)
     assert (launch.done.returncode, launch.done.stdout, run.ending) == (status, "", ending)
     assert said in run.errors[0].text and said in launch.done.stderr
+
+
+def test_a_rank_that_is_killed_under_torchrun_is_named(tmp_path):
+    script = tmp_path / "killed.py"
+    script.write_text(
+        "import os, time\nif os.environ['RANK'] == '1': os.kill(os.getpid(), 9)\ntime.sleep(99)"
+    )
+    run = tt.read(launched(torchrun(script), tmp_path).out)
+    assert (run.ending, run.errors[0].rank) == ("killed", 1) and "SIGKILL" in run.errors[0].text
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])

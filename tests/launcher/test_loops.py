@@ -23,7 +23,7 @@ COMMAND = python("loops.py", ",".join(WEIGHED + OTHERS))
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
-    secret = "--hub-token", "s3cr3t-of-mine"
+    secret = "-t", "s3cr3t-by-a-short-flag", "--hub-token", "s3cr3t-of-mine"
     launch = launched([*COMMAND, *secret], tmp_path_factory.mktemp("loops"))
     assert launch.done.returncode == 0, launch.done.stderr
     return launch

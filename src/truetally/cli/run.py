@@ -62,8 +62,9 @@ def _conclude(out: Path, count: int) -> None:
     from truetally.analysis.verdict import verdict
     from truetally.cli.reading import describe, paragraph
     from truetally.importers import read_all
+    from truetally.runlog.writer import FILE_NAME
 
-    runs = list(read_all(out))[-count:]
+    runs = list(read_all(out / FILE_NAME))[-count:]
     for curves in map(Curves, runs):
         findings = findings_in(curves)
         _say("", f"truetally: {describe(curves.run)}", judged(curves))

@@ -1,5 +1,6 @@
 """One run in the log: its ranks' windows, merged, written and judged."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,7 @@ class Job:
         self, out: Path, command: Sequence[str], world_size: int, alarm: Callable[[Finding], None]
     ) -> None:
         self._out, self._alarm, self.record = out, alarm, Record(command=command)
+        self._words = {part for word in command for part in (word, *re.split(r"[\s='\"]", word))}
         self.ranks = Ranks(world_size)
         self._watch, self._sets, self._audit = Watch(), Sets(), Audit()
         self._position = Position()
@@ -44,6 +46,8 @@ class Job:
             if start := next((p.start for p in self.ranks.processes.values()), None):
                 self.record.update(start.config, start.planned_steps)
                 self.record.origin |= start.origin
+                # Only the script knows that the value of `-t` is its token.
+                self.record.secrets |= {w for w in self._words if spool.digest(w) in start.secrets}
             self.record.origin["world_size"] = self.ranks.world_size
             self._log = LogWriter(self._out, self.record)
             self._log.begin(self._position, self._position)

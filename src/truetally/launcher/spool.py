@@ -4,6 +4,7 @@ Windows and evaluations come in the order of their steps. A process that is kill
 one record unfinished, and a reader waits for the rest of that.
 """
 
+import hashlib
 import os
 import signal
 from collections.abc import Iterator
@@ -32,13 +33,14 @@ class Beat(NamedTuple):
 
 
 class Start(NamedTuple):
-    """Comes before a rank's first window or evaluation."""
+    """Comes before a rank's first window or evaluation. `secrets` are the `digest` of each."""
 
     rank: int
     world_size: int
     config: dict[str, Any]
     origin: dict[str, Any]
     planned_steps: int | None
+    secrets: list[str]
 
 
 class Window(NamedTuple):
@@ -112,6 +114,11 @@ _KINDS = {kind.__name__: kind for kind in (Beat, Start, Window, Evaluation, Note
 def process_name() -> str:
     """Return what the names of this process's files begin with."""
     return f"{os.uname().nodename}.{os.getpid()}"
+
+
+def digest(secret: str) -> str:
+    """Return what lets the launcher know a secret in its command line, and gives none away."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def append(path: Path, record: Record) -> None:

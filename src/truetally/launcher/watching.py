@@ -19,8 +19,8 @@ _ANSWER_SECONDS = 1.5  # for the ranks' stacks
 
 _NO_TORCH = (
     "Nothing was watched: no process ran a backward pass or a loss of torch's. If the command does "
-    "train, its Python may run with -I, -E or -S, or without this environment's PYTHONPATH, as in "
-    "a container."
+    "train, its Python may run with -I, -E or -S, or without the launcher's PYTHONPATH: a shell "
+    "script must add to that variable and not replace it, and a container must be given it."
 )
 
 
@@ -45,6 +45,7 @@ class Watcher:
         self.jobs: list[Job] = []
         self.stopped_by: Finding | None = None
         self._progress: object = None
+        self._step = 0  # at that progress
         self._since, self._longest, self._asked = time.monotonic(), 0.0, 0.0
         self._stall: tuple[Job, Finding] | None = None
 
@@ -153,8 +154,9 @@ class Watcher:
         # One process that has done nothing yet may be preparing its data.
         is_at_work = any(p.beat.events or p.beat.world_size > 1 for p in live)
         if progress != self._progress or not is_at_work:
-            if any(process.beat.step > 1 for process in live):  # compiling is no usual pause
+            if self._step > 1:  # compiling is no usual pause
                 self._longest = max(self._longest, idle)
+            self._step = max((process.beat.step for process in live), default=0)
             if live and self._stall and not self.stopped_by:
                 self._go_on()
             self._progress, self._since, self._asked = progress, now, 0.0

@@ -82,6 +82,8 @@ def run_forked(cases):
 
 def _run(case):
     config = {"case": case.__name__}
+    if "-t" in sys.argv:
+        config["token"] = sys.argv[sys.argv.index("-t") + 1]
     seed()
     case()
     return config

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _SPOOL = os.environ.get("TRUETALLY_SPOOL", "")
+_NEVER_LENT = "torch", "triton", "numba"  # the script would find them loaded, and use them
 _LAUNCHERS_PATH = os.environ.get("TRUETALLY_PATH", "").split(os.pathsep)
 
 
@@ -49,6 +50,8 @@ class _Lender:
         while frame.f_back and frame.f_globals.get("__name__", "").startswith("importlib"):
             frame = frame.f_back
         is_ours = frame.f_globals.get("__package__") or ""
+        if name in _NEVER_LENT:
+            return None
         if path is None and (frame.f_globals is globals() or is_ours.startswith("truetally")):
             from importlib.machinery import PathFinder
 

@@ -240,7 +240,9 @@ class Rank:
             self._has_started = True
             known = self._record, self._training.optimizers, self._tally.rank
             record = self._try(RECORD, settings.of_the_run, *known)
-            start = spool.Start(*self._beat()[:2], *(record or ({}, {}, None)))
+            config, origin, plan = record or ({}, {}, None)
+            secrets = list(map(spool.digest, self._record.secrets))
+            start = spool.Start(*self._beat()[:2], config, origin, plan, secrets)
             self._outbox.put(lambda: start)
 
     def _end(self, *, has_own_tally: bool = False) -> None:
