@@ -5,12 +5,14 @@ truetally's hooks by themselves, inside real steps, and adds the CPU time of its
 of the launcher's process. The start lasts from the command to the end of the first step.
 """
 
+import compileall
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 
 from timing import print_table
 
@@ -41,9 +43,8 @@ def train(steps):
 def start():
     import psutil
 
-    launcher = psutil.Process().parent()
-    is_watched = "truetally" in launcher.cmdline()
-    before = sum(launcher.cpu_times()[:2]) if is_watched else 0
+    launcher = psutil.Process().parent()  # from now on, it works beside the script
+    before = sum(launcher.cpu_times()[:2]) if "truetally" in launcher.cmdline() else 0
     next(train(1))
     print(json.dumps({"time": time.time(), "cpu": before + time.process_time()}))
 
@@ -85,6 +86,8 @@ def measured(what, is_watched):
 
 
 def main():
+    # An installed package has its bytecode, and a checkout may not.
+    compileall.compile_dir(find_spec("truetally").submodule_search_locations[0], quiet=1)
     starts = {False: [], True: []}
     for _ in range(ROUNDS):
         for is_watched, times in starts.items():

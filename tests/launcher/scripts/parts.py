@@ -71,8 +71,7 @@ def tell(case, *models, **figures):
 
 def run_forked(cases):
     """Run each case in a process of its own, for the price of one import."""
-    import torch._dynamo  # noqa: F401  (every optimizer imports it)
-
+    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much more
     for case in cases:
         process = multiprocessing.get_context("fork").Process(target=_run, args=(case,))
         process.start()
