@@ -32,8 +32,9 @@ def slowdown(curves: Curves) -> Iterator[Finding]:
     if speed is None or len(speed) < 2 * _FEWEST_WINDOWS:
         return
     values, block = speed.values, max(_FEWEST_WINDOWS, len(speed) // _BLOCKS)
-    blocks = [np.median(values[start : start + block]) for start in range(0, len(values), block)]
-    usual = np.maximum.accumulate([blocks[0], *blocks[:-1]]).repeat(block)[: len(values)]
+    but_the_last = values[: (len(values) - 1) // block * block]
+    blocks = np.median(but_the_last.reshape(-1, block), axis=1)
+    usual = np.maximum.accumulate([blocks[0], *blocks]).repeat(block)[: len(values)]
     level = running_median(values, _FEWEST_WINDOWS)
     for start, stop in reversed(stretches(level < _SLOW * usual, _FEWEST_WINDOWS)):
         before, during = np.median(values[: start or 1]), np.median(values[start:stop])
