@@ -8,6 +8,7 @@ import linecache
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -80,12 +81,14 @@ def variables(frame: FrameType, kind: Any) -> dict[str, Any]:
     return found
 
 
+@lru_cache(maxsize=1024)
 def assigned(site: Site) -> str:
     """Return the variable that a line sets, if any."""
     match = _ASSIGNED.match(linecache.getline(*site))
     return match[1] if match else ""
 
 
+@lru_cache(maxsize=1024)
 def differentiated(site: Site) -> str:
     """Return the variable whose `backward` a line calls, if any."""
     match = _BACKWARDS.search(linecache.getline(*site))

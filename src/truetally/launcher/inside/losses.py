@@ -91,9 +91,9 @@ def put_together(constants: tuple[Any, ...], parts: list[Any]) -> Call:
 
 def held(tensor: Tensor) -> Number:
     """Return a scalar's present value, as the script may go on to change it in place."""
-    tensor = tensor.detach().as_subclass(Tensor).reshape(())
     if tensor.is_cpu:
         return tensor.item()
+    tensor = tensor.detach().as_subclass(Tensor).reshape(())
     is_wide = tensor.dtype is torch.float64
     return tensor.to(torch.float64 if is_wide else torch.float32, copy=True)
 
@@ -116,10 +116,10 @@ class Term:
 
 def term_of(call: Call) -> Term:
     """Weigh a call. Of an unreduced loss, all elements count."""
-    result, weights = call.result.detach(), weights_of(call)
+    result, weights = call.result, weights_of(call)
     is_reduced = call.reduction != "none"
     if not is_reduced:
-        result = result.sum(dtype=torch.promote_types(result.dtype, torch.float32))
+        result = result.detach().sum(dtype=torch.promote_types(result.dtype, torch.float32))
     weight = call.items if is_reduced else call.result.numel()
     return Term(
         call.function,
@@ -137,5 +137,6 @@ def weights_of(call: Call) -> Tensor | None:
     target, weight = call.target, None if call.weight is None else call.weight.detach().float()
     if call.function not in _OF_LABELS or target is None or target.is_floating_point():
         return weight
-    counted = target.long() != call.ignore_index
-    return counted if weight is None else weight[target.long() * counted] * counted
+    target = target if target.dtype is torch.int64 else target.long()
+    counted = target != call.ignore_index
+    return counted if weight is None else weight[target * counted] * counted
