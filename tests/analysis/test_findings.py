@@ -565,3 +565,20 @@ def test_public_logs(shared_data, name, expected):
 )
 def test_alarms_in_public_logs(shared_data, name, expected):
     assert {f.kind for f in check(tt.read(shared_data / "logs" / name)) if f.is_alarm} == expected
+
+
+@pytest.mark.parametrize(("learns", "kinds"), [(True, []), (False, ["divergence"])])
+def test_a_loss_may_rise_at_the_start_if_the_score_then_grows(learns, kinds):
+    def score(step, rng):
+        return None if step % 200 else 0.05 + learns * step / 2500
+
+    run = run_of(loss=lambda step, rng: min(step / 100, 1.6 - step / 2000), valid__mAP=score)
+    assert [f.kind for f in check(run)] == kinds
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_validation_loss_that_rises_and_scatters_has_overfitted(seed):
+    def valid(step, rng):
+        return rng.uniform(2.1, 4.5) if step > 1000 else 2 + (1000 - step) / 10_000
+
+    assert ("overfit", "valid/loss", 1000, "warning") in found(run_of(seed, valid__loss=valid))

@@ -220,3 +220,50 @@ def test_an_epoch_and_a_batch_in_brackets_may_precede_any_name_of_the_loss(read)
 def test_a_trainers_state_with_only_its_summary_is_refused_for_that(read):
     with pytest.raises(tt.InputError, match=r"closing averages.*logging_steps"):
         read('{"log_history": [{"step": 40, "train_loss": 1.5, "train_runtime": 8.0}]}')
+
+
+@pytest.mark.parametrize("name", ["EpRew", "ep_ret", "AverageEpRet", "mean_rew"])
+def test_a_reward_is_known_by_its_short_names(read, tmp_path, capsys, name):
+    read(*(f"step={n}00 | {name}={n}.5 | PiLoss=0.02" for n in range(1, 31)))
+    main(["check", str(tmp_path / "log")])
+    assert f"{name} (reward)" in capsys.readouterr().out
+
+
+def test_the_best_epochs_figures_are_not_the_last_ones(read):
+    lines = (f"Epoch {n} acc: 0.{9 - n}\nIteration: {n}00 Loss: {6 / n}" for n in (1, 2, 3))
+    run = read(*lines, "Best Epoch 1 acc: 0.8")
+    assert [value for _, value in curve(run, "acc")] == [0.8, 0.7, 0.6]
+
+
+def test_a_second_figure_after_a_slash_is_kept(read):
+    run = read(*(f"Epoch {n} Loss {6 / n}/{9 / n} Acc 5{n}.5%/4{n}.5%" for n in (1, 2, 3)))
+    assert curve(run, "loss") == [(1, 6), (2, 3), (3, 2)]
+    assert curve(run, "other/loss") == [(1, 9), (2, 4.5), (3, 3)]
+    assert curve(run, "other/acc")[-1] == (3, 43.5)
+
+
+def test_a_figure_named_train_beside_a_validation_loss_is_the_loss(read):
+    losses = [round(1 + 9 / n, 3) for n in range(1, 31)]
+    lines = [f"step {n}0 | train {x} | lr 1e-4" for n, x in enumerate(losses, 1)]
+    for n in range(30, 0, -5):
+        lines.insert(n, f"    val loss {losses[n - 1] if n < 20 else n / 5}")
+    run = read(*lines)
+    assert curve(run, "value") == [(10 * n, x) for n, x in enumerate(losses, 1)]
+    assert [(f.kind, f.step) for f in check(run)] == [("overfit", 150)]
+
+
+@pytest.mark.parametrize(("stride", "unit"), [(1, "epoch"), (100, "step")])
+def test_a_number_after_a_split_counts_steps_if_it_leaps(read, stride, unit):
+    counts = [stride * n for n in (1, 2, 3)]
+    run = read(*(f"Train {n}: loss {600 / n}\nValid {n}: loss {900 / n}" for n in counts))
+    assert run.source.step_unit == unit
+    assert curve(run, "valid/loss") == [(n, 900 / n) for n in counts]
+
+
+@pytest.mark.parametrize("draws", [1, 2])
+def test_an_evaluation_with_as_many_batches_as_fit_is_no_epoch(read, draws):
+    bar = "20/20 ━━━━━━━━ {}s 5ms/step - loss: {}".format
+    epochs = ([f"Epoch {n}/3", *[bar(0, 9.5)] * (draws - 1), bar(4, 6 / n)] for n in (1, 2, 3))
+    run = read(*(line for lines in epochs for line in lines), bar(1, 1.5))
+    assert curve(run, "loss") == [(1, 6), (2, 3), (3, 2)]
+    assert curve(run, "test/loss") == [(3, 1.5)]

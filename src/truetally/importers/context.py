@@ -7,19 +7,31 @@ import numpy as np
 
 from truetally.importers import names
 from truetally.importers.formats.loops import BARS, HEADING, TEXT
-from truetally.importers.names import NULL, TOTAL, UNNAMED
+from truetally.importers.names import BARE, NULL, TOTAL, UNNAMED
 from truetally.importers.recognition import SPLIT
 from truetally.importers.records import LINE, Format, Records, latest, merged, regrouped
 from truetally.keys import Role
 
 
 def corrected(records: list[Records]) -> list[Records]:
+    records = regrouped(_bare_counts(records))
     for stage in (_under_splits, _without_repeats, _above_rows, _under_counts, _under_headings):
         records = regrouped(stage(records))
     by_format: dict[Format, list[Records]] = {}
     for rows in regrouped(_with_nulls(records)):
         by_format.setdefault(rows.format, []).append(rows)
     return regrouped(rows for each, own in by_format.items() for rows in each.correct(own))
+
+
+def _bare_counts(records: list[Records]) -> Iterator[Records]:
+    """A number such as that of "Train 100" counts steps if it goes up by more than 1."""
+    bare = [rows for rows in records if BARE in rows and not rows.counter]
+    moves = np.diff(merged([rows for rows in bare if rows.objectives], "epoch")[1][0])
+    are_steps = 2 * (moves > 1).sum() > (moves > 0).sum()
+    for rows in records:
+        if are_steps and rows in bare:
+            rows = rows.renamed(lambda name: "step" if name == "epoch" else name)
+        yield rows.without(BARE)
 
 
 def _under_splits(records: list[Records]) -> Iterator[Records]:

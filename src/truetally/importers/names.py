@@ -19,6 +19,8 @@ NULL = "\0null"
 RANK = "\0rank"
 UNNAMED = ("\0first", "\0second", "\0third", "\0above")
 """Whole numbers without names, which may be counters: those that open a line, and one above it."""
+BARE = "\0bare"
+"""Marks a row whose epoch is only a number after its split, as in "Train 3"."""
 RESUMED = "\0resumed"
 """Is 1 in the first row of a process that went on where the one before had stopped."""
 FINISHED = "\0finished"

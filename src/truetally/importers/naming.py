@@ -87,19 +87,18 @@ def stand_ins(selection: Selection) -> dict[str, Role]:
     split is a loss if it falls.
     """
     main, keys = selection.main, [key for rows in selection.training for key in rows.keys]
-    if any(
-        names.is_objective(key)
-        for rows in (*selection.training, *selection.others)
-        for key in rows.keys
-    ):
-        return {}
+    every = {key for rows in (*selection.training, *selection.others) for key in rows.keys}
+    values = merged(selection.training, "value")[1][0]
+    is_paired = bool(every & {"valid/value", "valid/loss"})
+    has_fallen = is_paired and len(values) > 0 and values[-1] < _FALLEN * values[0]
+    if objectives := set(filter(names.is_objective, every)):
+        is_unnamed = has_fallen and all(map(names.is_held_out, objectives))
+        return {"value": Role.LOSS} if is_unnamed else {}
     keys = [key for key in keys if not names.is_held_out(key)]
     scores = [key for key in keys if _A_RETURN.search(key) and names.role(key) is Role.SCORE]
     if scores and ("reward" in scores[0] or "episode" in (main.epoch or "").lower()):
         return {scores[0]: Role.REWARD}
     errors = [key for key in keys if names.role(key) in (Role.ERROR, Role.PERPLEXITY)]
-    values = merged(selection.training, "value")[1][0]
-    has_fallen = "valid/value" in main.keys.values() and values[-1] < _FALLEN * values[0]
     return dict.fromkeys([*errors, *["value"] * int(has_fallen)][:1], Role.LOSS)
 
 

@@ -53,8 +53,11 @@ def main_rows(records: Sequence[Records], choice: Choice) -> Records | None:
             rows.standing == "row",
         )
 
+    is_validated = any("valid/loss" in rows.keys.values() for rows in records)
+
     def is_possible(rows: Records) -> bool:
-        is_plain = rows.measures or {"value", "valid/value"} <= set(rows.keys.values())
+        keys = set(rows.keys.values())
+        is_plain = rows.measures or ("value" in keys and ("valid/value" in keys or is_validated))
         is_chosen = rows.named(choice.loss) or rows.named(choice.step)
         is_explicit = rows.format.is_explicit and rows.format.step in rows
         has_curve = rows.objectives or (rows.losses and len(rows) >= _RECURRENT)

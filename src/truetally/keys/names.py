@@ -32,11 +32,12 @@ _A_LOSS = (
     r"|interval|freq)[^/]+"
     r"|loss(es)?/(?!weight|nonfinite|finite|ppl|bits)[^/]+|loss[dg]"
 )
+_A_RETURN = "(rew|ret|rewards?|returns?)"
 # A penalty may grow while the rest falls, and two adversaries' losses go where they will.
 _FREE_TO_RISE = re.compile(
-    r"(^|[/_.])(kld?|aux|z|reg|l2|commit\w*|vq|(?<!cross_)entropy|policy|pg|actor|critic|value|vf|"
-    r"q\w?|alpha|[dg](?![_.]?(l1|rec))|gen|generator|disc?|discriminator|adv|gan|fake|real|fm|"
-    r"feat\w*|gp|loss[dg]|[dg]loss|err[dg])($|[/_.\d])"
+    r"(^|[/_.])(kld?|aux|z|reg|l2|commit\w*|vq|(?<!cross_)entropy|policy|pi|pg|actor|critic|value|"
+    r"vf|q\w?|alpha|[dg](?![_.]?(l1|rec))|gen|generator|disc?|discriminator|adv|gan|fake|real|"
+    r"fm|feat\w*|gp|loss[dg]|[dg]loss|err[dg])($|[/_.\d])"
 )
 _WAITING = re.compile(r"backward|sync|reduce|wait|barrier|exchange|comm|optim|update")
 
@@ -53,8 +54,8 @@ _NAMES: tuple[tuple[Role, tuple[str, ...]], ...] = (
             *("reward", "critic/score/mean", "critic/rewards/mean", "objective/scores"),
             "env/reward_mean|ppo/mean_scores|rollout/raw_reward",
             "(rollout/)?ep_rew_mean|(charts/)?episodic_return",
-            r"(rewards?|returns?)[/_](mean|avg)|(mean|avg|average)_(ep(isode)?_)?(reward|return)s?"
-            r"(_score)?|(ep|episode|episodic)_(reward|return)s?(_mean)?|eprewmean",
+            rf"{_A_RETURN}[/_](mean|avg)|(mean|avg|average)_(ep(isode)?_)?{_A_RETURN}(_score)?"
+            rf"|(ep|episode|episodic)_?{_A_RETURN}(_?mean)?",
             "(total|running|last)_reward|rewards|reward_score|return",
         ),
     ),

@@ -22,6 +22,7 @@ _BY_DESIGN = 1.0
 _RESTART = 2  # times the learning rate before it
 _UNHARMED = 0.05  # the share by which validation may worsen, beyond its noise
 _UNHARMED_NOISES = 2
+_LEARNED = 2  # times its first value, which a score does not reach by chance
 _OPENING = 0.02  # of an epoch
 
 # Two kinds of data in turn make two levels. A spike has a peak, and its height is by chance.
@@ -63,12 +64,26 @@ def _in_training(curves: Curves, loss: Curve) -> Iterator[Finding]:
         yield _two_levels(loss, visits)
     sound = [rise for rise in rises if rise in visits or _is_by_design(curves, loss, rise)]
     sound += [rise for rise in rises if _opens_an_epoch(curves, loss, rise)]
-    if lost and not any(rise.stop == len(loss) for rise in sound):
+    if lost and _has_learned_since(curves, lost.step):
+        sound += [rise for rise in rises if _has_learned_since(curves, loss.step(rise.start))]
+    elif lost and not any(rise.stop == len(loss) for rise in sound):
         yield lost
         rises = [r for r in rises if r.stop < len(loss) and loss.step(r.stop) < lost.step]
     # One wrongly ranked pair costs far more than a rightly ranked one.
     if not curves.is_pairwise:
         yield from spikes.told(loss, [rise for rise in rises if rise not in sound])
+
+
+def _has_learned_since(curves: Curves, step: int) -> bool:
+    """Say whether a held-out score, first taken after a step, has grown and ends near its best.
+
+    A detector's loss starts near zero, and rises as its boxes begin to match.
+    """
+    for score in curves.validation_scores[:1]:
+        first, last = score.values[0], score.values[-1]
+        is_near_its_best = last >= (1 - _UNHARMED) * score.values.max()
+        return bool(step <= score.step(0) and last > _LEARNED * abs(first) and is_near_its_best)
+    return False
 
 
 def _in_validation(loss: Curve) -> Iterator[Finding]:

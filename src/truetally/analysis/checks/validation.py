@@ -18,6 +18,7 @@ _FINER = 10  # validation is a mean of many, so its negligible change is smaller
 # Numbers of values.
 _LASTING = 3
 _LEVEL = 5
+_BEFORE = 10
 _LONG = 20
 _FEWEST_LEAPS = 3
 _LEAP_SHARE = 0.05  # of all validations: a long run may have a few by chance
@@ -92,6 +93,12 @@ def _turning_point(valid: Curve) -> int | None:
     since = values[best + 1 :]
     if len(since) < 2:
         return None
+    if len(since) >= _LONG and best >= _BEFORE:
+        # However widely they scatter, so many do not all stay above the old level by chance.
+        level = np.median(values[best - _BEFORE : best + 1])
+        least = max(_GRAVE_OVERFIT * abs(level), negligible(valid) / _FINER)
+        if since.min() > level and np.median(since[-_LONG:]) - level > least:
+            return best
     if len(since) >= _LEVEL:
         # The lowest of many noisy values is lower than the level that they scatter around.
         scatter = noise(since)

@@ -6,16 +6,29 @@ import numpy as np
 
 from truetally.importers.formats.loops import is_of_first_loop
 from truetally.importers.names import TOTAL, usual_key
-from truetally.importers.records import Format, Records, Sample
+from truetally.importers.records import Format, Ints, Records, Sample, merged
 from truetally.importers.syntax.pairs import cells
+
+
+def _after_fit(records: list[Records]) -> Ints:
+    """Return the full bars that a last epoch has beyond as many as any earlier epoch has."""
+    at, (epochs, done, totals) = merged(records, records[-1].epoch, "batch", "batch" + TOTAL)
+    at, epochs = at[done == totals], np.nan_to_num(epochs[done == totals])
+    starts = np.flatnonzero(np.diff(epochs, prepend=-1))
+    counts = np.diff(starts, append=len(at))
+    earlier = counts[:-1][np.diff(epochs[starts]) > 0]
+    places = np.arange(len(at)) - starts.repeat(counts)
+    extra: Ints = at[places >= (earlier.max() if len(earlier) else len(at))]
+    return extra
 
 
 def _correct(records: list[Records]) -> Iterator[Records]:
     """Only an epoch's last line counts, as the others show means so far.
 
-    `evaluate` prints such lines too, with its own number of batches.
+    `evaluate` prints such lines too, with its own number of batches or after the last epoch.
     """
     at, is_fit = is_of_first_loop(records)
+    is_fit &= ~np.isin(at, _after_fit(records))
     for rows in records:
         # A NaN must not wait for the end of an epoch that never came.
         is_lost = (rows.at == at[-1]) & ~np.isfinite(rows.get("loss")) & ("loss" in rows)

@@ -1,11 +1,12 @@
 """Free text in which each number follows its name, as in `step 10/500 | loss: 2.5 | lr=1e-3`."""
 
+import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
 
 from truetally.importers import names
-from truetally.importers.names import MEAN, TOTAL, UNNAMED
+from truetally.importers.names import BARE, MEAN, TOTAL, UNNAMED
 from truetally.importers.records import Row
 from truetally.importers.syntax.numbers import NUMBER, WRAPPER, value_of
 
@@ -47,6 +48,7 @@ _SHARED_NAME = [
 _TOTAL_OF_LOSSES = re.compile(
     r"(?i)(\bloss(?:es)?: ?[(\[]?[a-z][^|\])]{0,200}?\btotal)(?=[:= ]+\d)"
 )
+_SECOND = re.compile(r" ?/ ?(-?\d+\.\d+)(?![\w.])")  # as in "loss 0.5/0.6"
 _THINGS = re.compile(r" [a-z]{1,20}[^s\W]s\b(?![ :=]{0,9}\d)")  # as in "Test: 47 images"
 _GLUED = re.compile(
     r"(?i)(?<![\w/.-])(epoch|ep|step|iter|iteration|batch)"
@@ -118,7 +120,7 @@ def pairs(text: str) -> Row:
     text = _TOTAL_OF_LOSSES.sub(r"\1_loss", text)
     row: Row = {}
     split = latest = None  # that of the line, and that of the latest name
-    end, measured, opening = 0, False, ""
+    end, measured, opening, is_of_the_best = 0, False, "", False
     for pair in _PAIR.finditer(text):
         if word := _SPLIT.findall(text, end, pair.start()):
             split = latest = names.SPLITS[word[-1].lower()]
@@ -139,6 +141,8 @@ def pairs(text: str) -> Row:
             is_count = type(value) is int and not _THINGS.match(text, end)
             name = "" if not is_count else "epoch" if pair["batch"] else name
             split = latest = named
+            row |= {BARE: math.nan} if name == "epoch" and name not in row else {}
+        is_of_the_best |= not row and name.startswith("best_") and bool(names.counter(name[5:]))
         if names.counter(name) and pair["unit"]:  # the time of a step
             continue
         if names.counter(name):
@@ -151,6 +155,10 @@ def pairs(text: str) -> Row:
             if key not in row:
                 row[key] = value
                 row |= {key + MEAN: value_of(pair["mean"])} if pair["mean"] else {}
+                if is_measure and (second := _SECOND.match(text, end)):
+                    row[f"other/{key}"] = value_of(second[1])
+    if is_of_the_best and not any(map(names.counter, row)):  # "Best epoch 6: acc 0.9" looks back
+        return {}
     return row | counts(opening) if measured else row
 
 
