@@ -1,5 +1,6 @@
 """The scripts in examples/ run as a user would run them, and print what they promise."""
 
+import csv
 import re
 import runpy
 import subprocess
@@ -7,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from sklearn.metrics import f1_score
 
 import truetally as tt
 
@@ -56,7 +59,7 @@ def test_sfts_true_figures_at_any_batch_size_are_the_stock_ones_of_one_batch(
 def test_grpos_longest_completion_is_the_longest(tmp_path, in_this_process):
     printed = in_this_process("trl_grpo.py", "--out", tmp_path, "--steps", 2, "--length", 8)
     stock, true = map(float, re.search(r"max_length +([\d.]+) +([\d.]+)", printed).groups())
-    assert stock <= true == round(-10 * tt.read(tmp_path).total()["reward/min"])
+    assert stock < true == round(-10 * tt.read(tmp_path).total()["reward/min"])
     assert "The weights are the same." in printed
 
 
@@ -74,8 +77,17 @@ def test_distilgpt2s_true_loss_stands_still_while_the_stock_one_moves(tmp_path, 
 
 def test_lightning_on_two_ranks(tmp_path):
     printed = python(EXAMPLES / "lightning_classifier.py", "--out", tmp_path, "--devices", 2)
-    assert float(re.search(r"best F1 ([\d.]+) on 101 samples", printed)[1]) > 0.7
-    assert "val/f1" in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text()
+    example = runpy.run_path(str(EXAMPLES / "lightning_classifier.py"))
+    torch.manual_seed(0)
+    model, _, held_out = example["Classifier"](), example["clusters"](320), example["clusters"](101)
+    (best,) = tmp_path.rglob("*.ckpt")
+    model.load_state_dict(torch.load(best, weights_only=False)["state_dict"])
+    points, classes = held_out.dataset.tensors
+    direct = f1_score(classes, model.layer(points).argmax(1), average="macro")
+    assert f"best F1 {direct:.4f} on 101 samples" in printed
+    with open(tmp_path / "lightning_logs/version_0/metrics.csv") as log:
+        logged = [float(row["val/f1"]) for row in csv.DictReader(log) if row["val/f1"]]
+    assert max(logged) == pytest.approx(direct)
 
 
 def test_accelerate_resumes_as_if_it_had_never_stopped(tmp_path, in_this_process):
@@ -83,7 +95,9 @@ def test_accelerate_resumes_as_if_it_had_never_stopped(tmp_path, in_this_process
     in_this_process("accelerate_loop.py", "--out", tmp_path / "b", "--epochs", 2)
     resumed = in_this_process("accelerate_loop.py", "--out", tmp_path / "b", "--resume")
     assert resumed.splitlines()[-1] == straight.splitlines()[-1]
-    assert [report.step for report in tt.read(tmp_path / "b")] == [12, 24, 36, 48]
+    run = tt.read(tmp_path / "b")  # a fresh start would end alike, but with no resume in its log
+    assert [restart.step for restart in run.restarts] == [24]
+    assert [report.step for report in run] == [12, 24, 36, 48]
 
 
 def test_accelerate_on_two_ranks_counts_what_one_process_counts(tmp_path, in_this_process):
