@@ -16,6 +16,7 @@ import truetally as tt
 from truetally import internals
 from truetally.private import Private
 
+OF_THE_LAUNCHER = "load_object", "get_torch_obj_rule_map.cache_clear"
 NAMES = {
     name.path: name
     for value in vars(internals).values()
@@ -38,6 +39,7 @@ LOST = {
 }
 # `test_copies.py` and `test_placement.py` take these away, from copies and from several ranks.
 ELSEWHERE = (
+    *OF_THE_LAUNCHER,
     "hooks_dict_ref",
     "extra_dict_ref",
     "process_group",
@@ -152,3 +154,10 @@ TallyCallback()
 print(tally.flush(1)["loss"])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2.0\n"
+
+
+@pytest.mark.parametrize("path", OF_THE_LAUNCHER)
+def test_without_the_compilers_rules_the_launcher_says_what_it_loses(path):
+    assert NAMES[path].get() is not None
+    with renamed(NAMES[path]), pytest.warns(tt.TallyWarning, match="compiled losses"):
+        assert not internals.trace_into({})
