@@ -105,7 +105,7 @@ def outcomes(name: str, seeds: Sequence[int], lengths: Sequence[int]) -> Iterato
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--first-seed", type=int, default=1000)
-    parser.add_argument("--seeds", type=int, default=30)
+    parser.add_argument("--seeds", type=int, default=10)
     args = parser.parse_args()
     seeds = range(args.first_seed, args.first_seed + args.seeds)
     for title, names in {
