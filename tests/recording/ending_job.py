@@ -14,6 +14,7 @@ import truetally as tt
 
 folder, ranks, how, *urls = sys.argv[1:]
 ranks = int(ranks)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 
 
 def train(rank):

@@ -11,7 +11,7 @@ import numpy as np
 from truetally.analysis.checks.losses import negligible
 from truetally.analysis.curves import Curves
 from truetally.analysis.finding import Finding
-from truetally.analysis.noise import rise, running_median, standard_error
+from truetally.analysis.noise import Floats, rise, running_median, standard_error
 from truetally.keys import Role
 
 _FEWEST_WINDOWS, _FEWEST_STEPS = 3, 50
@@ -29,7 +29,7 @@ _AS_AT_THE_START, _FAR_BEYOND_THE_START = 0.85, 4  # times the first level
 _HALF_UNDONE = 0.5  # of what it had learned
 _LEARNED = 0.7  # of its start; above that, a rise may be a warm-up's hump
 _SURE = 2.5  # standard errors
-_RECOVERY, _NO_RECOVERY = 0.1, 0.04  # of the rise
+_RECOVERY, _NO_RECOVERY, _CLIMB = 0.1, 0.04, 0.15  # of the rise
 
 _NAN_WINDOWS, _NAN_STEPS = 3, 20  # a few batches in a row may all lack labels
 _COLLAPSE_SHARE = 0.25  # of the run; policies often win back a shorter fall
@@ -85,7 +85,7 @@ def _is_recovering(finding: Finding, curves: Curves) -> bool:
     return bool(fall > _RECOVERY * height or _trend(since) < -_SURE)
 
 
-def _trend(values: np.ndarray) -> float:
+def _trend(values: Floats) -> float:
     third = len(values) // 3
     return rise(values, slice(-2 * third, -third), slice(-third, None))
 
@@ -115,7 +115,13 @@ def _diverged(finding: Finding, curves: Curves) -> bool:
     if _is_warming_up(curves) or best > _LEARNED * loss.start:
         return False
     is_undone = end - best > _HALF_UNDONE * (loss.start - best)
-    return bool(times > _DOUBLED and is_undone and _trend(since[-2 * _LASTING :]) > _SURE)
+    return bool(times > _DOUBLED and is_undone and _climbs(since[-2 * _LASTING :], end - best))
+
+
+def _climbs(values: Floats, height: float) -> bool:
+    """Say whether each third lies well above the one before. The rules look too often for less."""
+    first, middle, last = (np.median(third) for third in np.array_split(values, 3))
+    return bool(min(middle - first, last - middle) > _CLIMB * height and _trend(values) > _SURE)
 
 
 def _spoiled(finding: Finding, curves: Curves) -> bool:
