@@ -3,7 +3,7 @@
     python -m scorecard.live [--first-seed N] [--seeds N]
 
 It has the runs of `scorecard.verdicts`, healthy ones that look like a divergence for a while, and
-losses that turn and are lost. The thresholds were set on seeds 0 to 9.
+losses that turn and are lost. The thresholds were set on seeds below 2,000.
 """
 
 import argparse
@@ -104,7 +104,7 @@ def outcomes(name: str, seeds: Sequence[int], lengths: Sequence[int]) -> Iterato
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--seeds", type=int, default=10)
     args = parser.parse_args()
     seeds = range(args.first_seed, args.first_seed + args.seeds)

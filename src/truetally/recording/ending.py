@@ -94,9 +94,15 @@ class Ending:
 
     def write(self, error: BaseException | None) -> None:
         """Say in the log that the run has ended, and tell the sinks if this error has ended it."""
-        if self._is_written:
-            return
-        self._is_written = True
+        if not self._is_written:
+            self._is_written = True
+            try:
+                self._write(error)
+            except Exception as failure:  # which must not take the place of the program's own
+                reraise_interruption(failure)
+                warn(f"how the run ended could not be logged: {failure!r}")
+
+    def _write(self, error: BaseException | None) -> None:
         ledger, outputs = self.ledger, self._outputs
         rank, ranks = ledger.exchange.known_ranks()
         log = outputs.log if rank == 0 else None

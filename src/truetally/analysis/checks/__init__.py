@@ -1,5 +1,6 @@
 """Looks for what went wrong in a run. A new kind of finding is a function, and a row below."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
@@ -26,8 +27,8 @@ from truetally.analysis.checks import (
 from truetally.analysis.curves import Curves
 from truetally.analysis.detectors import KINDS
 from truetally.analysis.finding import SEVERITIES, Finding
-from truetally.importers.reader import RunOrPath, as_run
 from truetally.keys.names import HOST
+from truetally.runlog import Run
 
 CHECKS: tuple[Callable[[Curves], Iterable[Finding]], ...] = (
     ending.find,
@@ -58,7 +59,7 @@ LIVE_KINDS = (
 )
 
 
-def check(run: RunOrPath) -> list[Finding]:
+def check(run: Run | str | os.PathLike[str]) -> list[Finding]:
     """Return the findings of a run, or of the one at a path: the gravest first, and then by step.
 
     >>> from truetally import Report, Run
@@ -67,6 +68,8 @@ def check(run: RunOrPath) -> list[Finding]:
     >>> finding.kind, finding.key, finding.step, finding.severity
     ('nonfinite', 'loss', 3, 'error')
     """
+    from truetally.importers.reader import as_run  # which a Tally's live watch does without
+
     return findings_in(Curves(as_run(run)))
 
 

@@ -23,8 +23,8 @@ def find(curves: Curves) -> Iterator[Finding]:
     elif curves.reward is None and not falling_losses(curves):
         keys = listed([loss.key for loss in curves.training_losses])
         evidence = (
-            f"{keys} are free to rise, as adversaries' losses and penalties are, so they were "
-            "judged only for NaN, inf and explosion."
+            f"Only NaN, inf and explosion were looked for in {keys}, since the losses of "
+            "adversaries and policies, and penalties, are free to rise."
         )
         advice = "If one of them should fall, name it with --loss KEY."
         yield Finding("unjudged", leading.key, step, "info", evidence, advice)
