@@ -42,7 +42,7 @@ def log_a_run(folder, level=2.0):
 def test_the_page_of_one_run(show, tmp_path):
     page = show(log_a_run(tmp_path / "run"))
     assert page.locator("h2").all_inner_texts() == [
-        *("Findings", "Curves", "Where the time went", "Numerics")
+        *("Findings", "Curves", "Where the time went", "Numerics", "Why this happens")
     ]
     assert "loss had NaN or inf values at step 40" in page.inner_text("#findings")
 
