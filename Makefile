@@ -63,6 +63,7 @@ scorecard: .venv/.installed-dev
 	$(BIN)/python -m scorecard
 	$(BIN)/python -m scorecard.guard
 	$(BIN)/python -m scorecard.verdicts
+	$(BIN)/python -m scorecard.live
 
 # Every check that needs a GPU, with whichever Python has a CUDA build of torch, and torchmetrics.
 gpu:
