@@ -12,10 +12,6 @@ import time
 
 import truetally as tt
 
-folder, ranks, how, *urls = sys.argv[1:]
-ranks = int(ranks)
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
-
 
 def train(rank):
     if ranks > 1:
@@ -51,24 +47,28 @@ def main(rank):
         raise
 
 
-if "child" in how:
-    child = multiprocessing.get_context("fork").Process(target=main, args=(0,))
-    child.start()
-    child.join()
-elif ranks == 1:
-    main(0)
-else:
-    import torch.distributed as dist
-
-    children = []
-    for rank in range(ranks):
-        if not (child := os.fork()):
-            main(rank)
-            break
-        children.append(child)
+if __name__ == "__main__":
+    folder, ranks, how, *urls = sys.argv[1:]
+    ranks = int(ranks)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
+    if "child" in how:
+        child = multiprocessing.get_context("fork").Process(target=main, args=(0,))
+        child.start()
+        child.join()
+    elif ranks == 1:
+        main(0)
     else:
-        while children:
-            child, status = os.wait()
-            children.remove(child)
-            for other in children if status and "torchrun" in how else ():
-                os.kill(other, signal.SIGTERM)
+        import torch.distributed as dist
+
+        children = []
+        for rank in range(ranks):
+            if not (child := os.fork()):
+                main(rank)
+                break
+            children.append(child)
+        else:
+            while children:
+                child, status = os.wait()
+                children.remove(child)
+                for other in children if status and "torchrun" in how else ():
+                    os.kill(other, signal.SIGTERM)
