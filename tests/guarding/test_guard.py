@@ -229,7 +229,7 @@ def test_it_finds_accelerates_and_lightnings_optimizer_inside_their_wrappers(par
         assert kinds(guard) == ["stale-gradient"]
 
 
-def test_it_steps_aside_for_an_optimizer_that_never_steps_with_one_warning(parts):
+def test_it_steps_aside_with_one_warning_for_accelerates_optimizer_that_never_steps(parts):
     from accelerate.utils import DummyOptim
 
     tally = tt.Tally(sinks=[])
