@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import TextIO
 
-_HIDDEN = "***"
+HIDDEN = "***"
 # A password that was not escaped may hold any sign, so it runs to the address's last @.
 _USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@]{0,256}:\S{0,4096}|[^\s/]{1,4096})(?=@)")
 _SECRET_PARAMETER = re.compile(
@@ -83,8 +83,8 @@ def without_secrets(text: str, known: Iterable[str] = ()) -> str:
     for secret in sorted(known, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             # Each `repr` that it has been through may have escaped its quotes and backslashes.
-            text = re.sub(r"\\{0,15}".join(map(re.escape, secret)), _HIDDEN, text)
-    return _SECRET_PARAMETER.sub(rf"\1{_HIDDEN}", _USER_INFO.sub(_HIDDEN, text))
+            text = re.sub(r"\\{0,15}".join(map(re.escape, secret)), HIDDEN, text)
+    return _SECRET_PARAMETER.sub(rf"\1{HIDDEN}", _USER_INFO.sub(HIDDEN, text))
 
 
 def show_warnings_plainly() -> None:

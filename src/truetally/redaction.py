@@ -4,9 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from truetally.errors import without_secrets
-
-HIDDEN = "***"
+from truetally.errors import HIDDEN, without_secrets
 
 _LONGEST = 240
 _SECRETS = re.compile(

@@ -136,7 +136,9 @@ class Recent:
 
 def _lean(state: State) -> State:
     """Rules ask for a timer's slowest and middle ranks, and for a tensor's format."""
-    if isinstance(state, Timer) and len(state.ranks) > 2:
-        *others, last = sorted(state.ranks.items(), key=lambda r: r[1][0] / max(r[1][1], 1))
-        return Timer(dict([others[len(others) // 2], last]))
+    if isinstance(state, Timer):
+        means = {rank: seconds / calls for rank, (seconds, calls) in state.ranks.items() if calls}
+        if len(means) > 2:
+            *others, last = sorted(means, key=means.__getitem__)
+            return Timer({rank: state.ranks[rank] for rank in (others[len(others) // 2], last)})
     return TensorStats(target=state.target) if isinstance(state, TensorStats) else state

@@ -22,6 +22,7 @@ _COLLECTIVE = re.compile(
     r"|truetally[/\\](distributed|recording)[/\\]"
 )
 _MOST_PLACES = 3
+_PAUSES = 3  # times the longest pause so far
 
 
 class Place(NamedTuple):
@@ -33,6 +34,11 @@ class Place(NamedTuple):
     line: str
     waits: bool = False
     collectives: int | None = None
+
+
+def is_a_stall(idle: float, stall_after: float, longest_pause: float) -> bool:
+    """Say whether so many seconds without progress are to be reported."""
+    return idle >= max(stall_after, _PAUSES * longest_pause)
 
 
 def is_users(file: str) -> bool:

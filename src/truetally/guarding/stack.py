@@ -15,13 +15,13 @@ from typing import Any
 
 import torch
 
+from truetally.analysis import stalls
+
+# These may lie outside any site-packages, as a torch that was built from source does.
 _LIBRARIES = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    *(sysconfig.get_path(name) + os.sep for name in ("purelib", "platlib")),
     os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    "<frozen",
 )
-_PACKAGES = {"site-packages", "dist-packages"}
 _BACKWARD, _GRAD = (
     inspect.unwrap(function).__code__ for function in (torch.autograd.backward, torch.autograd.grad)
 )
@@ -30,7 +30,7 @@ _BACKWARD, _GRAD = (
 @functools.cache
 def is_users(file: str) -> bool:
     """Tell the user's own source from that of Python and of installed libraries."""
-    return not file.startswith(_LIBRARIES) and _PACKAGES.isdisjoint(file.split(os.sep))
+    return stalls.is_users(file) and not file.startswith(_LIBRARIES)
 
 
 def frames(thread: int | None = None) -> Iterator[FrameType]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from truetally.analysis.finding import Finding
-from truetally.analysis.stalls import Place, place_of, stalled, went_on
+from truetally.analysis.stalls import Place, is_a_stall, place_of, stalled, went_on
 from truetally.launcher import deaths, spool
 from truetally.launcher.job import Job
 from truetally.launcher.nodes import STOP, Node
@@ -14,7 +14,6 @@ from truetally.launcher.processes import Process
 from truetally.runlog.record import Record
 from truetally.runlog.run import Failure
 
-_PAUSES = 3  # times the longest pause so far
 _ANSWER_SECONDS = 1.5  # for the ranks' stacks
 
 _NO_TORCH = (
@@ -160,7 +159,7 @@ class Watcher:
             if live and self._stall and not self.stopped_by:
                 self._go_on()
             self._progress, self._since, self._asked = progress, now, 0.0
-        elif not self._stall and idle >= max(self._stall_after, _PAUSES * self._longest):
+        elif not self._stall and is_a_stall(idle, self._stall_after, self._longest):
             world_size = max(process.beat.world_size for process in live)
             ranks = [process for process in live if process.beat.world_size == world_size]
             if not self._asked:

@@ -20,7 +20,6 @@ from truetally.recording.ledger import Ledger
 from truetally.recording.outputs import Outputs
 from truetally.report.finding import Finding
 
-_PAUSES = 3  # times the longest pause so far
 _LOOKS, _LONGEST_SLEEP = 10, 5.0  # within `stall_after`; seconds
 _ANSWER_AT = 0.25  # of `stall_after`, as one rank may have stood still for less time than the first
 _ANSWER_SECONDS = 5.0
@@ -83,7 +82,7 @@ class Watchdog:
             _ask_the_store(lambda store, rank: store.set(_KEY.format(rank), "null"))
 
     def _look(self, speaks: bool) -> None:
-        from truetally.analysis.stalls import Place, is_users, place_of, stalled
+        from truetally.analysis.stalls import Place, is_a_stall, is_users, place_of, stalled
 
         ledger = self._ledger
         rank, members = ledger.exchange.known_ranks()
@@ -101,7 +100,7 @@ class Watchdog:
         if rank:
             self._has_answered = True
             _ask_the_store(lambda store, me: store.set(_KEY.format(me), json.dumps(place)))
-        elif speaks and idle >= max(self._seconds, _PAUSES * self._longest):
+        elif speaks and is_a_stall(idle, self._seconds, self._longest):
             places: dict[int, Place | None] = dict.fromkeys(members) | {members[0]: place}
 
             def gather(store: Any, _: int) -> None:

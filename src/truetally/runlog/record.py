@@ -17,8 +17,8 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from truetally.errors import reraise_interruption
-from truetally.redaction import HIDDEN, is_secret, redacted, secret_variables
+from truetally.errors import HIDDEN, reraise_interruption
+from truetally.redaction import is_secret, redacted, secret_variables
 from truetally.version import __version__
 
 _DEEPEST = 12
