@@ -13,6 +13,7 @@ from truetally.launcher.merging import Merged, Ranks
 from truetally.launcher.sets import Measured, Sets
 from truetally.report import Report
 from truetally.runlog import LogWriter, Position
+from truetally.runlog.launches import as_error
 from truetally.runlog.record import Record
 from truetally.runlog.run import Failure
 
@@ -86,8 +87,7 @@ class Job:
         step, has_failed = max([0, *(max(p.step, p.beat.step) for p in processes.values())]), False
         for failure in failures:
             text, where, has_failed = *map(self.record.hide, (failure.text, failure.where)), True
-            error = {"cause": failure.cause, "text": text, "step": step, "rank": failure.rank}
-            self.log.note({"error": error | {"where": where}})
+            self.log.note({"error": as_error(replace(failure, text=text, step=step, where=where))})
         self._log_notes()
         if not has_failed:
             self.log.note({"ending": "finished"})

@@ -3,11 +3,11 @@
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import asdict
 
 from truetally.distributed.exchange import joined_distributed
 from truetally.recording.outputs import Outputs
 from truetally.runlog import Failure, Position
+from truetally.runlog.launches import as_error
 from truetally.runlog.writer import append_failure
 
 _ECHO_SECONDS = 2.0  # for the rank whose death this one has only noticed to speak first
@@ -41,11 +41,10 @@ def tell(failure: Failure, outputs: Outputs, flushed: Position | None, is_first:
     can_alert = outputs.can_alert_anywhere and not failure.is_interruption
     if can_alert and failure.is_echo:
         time.sleep(_ECHO_SECONDS)
-    error = {name: value for name, value in asdict(failure).items() if name != "line"}
     is_news = can_alert
     if outputs.folder is not None:
         with suppress(OSError):
-            is_news = append_failure(outputs.folder, flushed, error, can_alert)
+            is_news = append_failure(outputs.folder, flushed, as_error(failure), can_alert)
     is_news = is_news and (
         failure.rank is None or _is_first_in_the_store(failure, outputs, flushed)
     )

@@ -3,7 +3,7 @@
 import os
 import platform
 import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -83,6 +83,11 @@ class Launch:
             return "running"
         is_fresh = time.time() - self.latest < longest_silence(self.longest_window)
         return "running" if is_fresh and is_latest and not is_here else "killed"
+
+
+def as_error(failure: Failure) -> dict[str, Any]:
+    """Return a note's `error`. The line is where the note comes to stand, so it is left out."""
+    return {name: value for name, value in asdict(failure).items() if name != "line"}
 
 
 def failure_in(note: dict[str, Any], line: int) -> Failure:
